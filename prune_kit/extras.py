@@ -1,0 +1,19 @@
+"""Name the install command when an optional dependency is missing."""
+
+from importlib.util import find_spec
+
+_MODULES = {
+    "cli": ("jsonargparse", "docstring_parser", "typeshed_client", "torchvision"),
+    "demo": ("sklearn",),
+    "onnx": ("onnx", "onnxscript", "onnxruntime"),
+    "plot": ("matplotlib",),
+}
+
+
+def require(extra: str, purpose: str) -> None:
+    """Raise ModuleNotFoundError unless everything in `extra` is installed."""
+    missing = [name for name in _MODULES[extra] if find_spec(name) is None]
+    if missing:
+        raise ModuleNotFoundError(
+            f'{purpose} needs {", ".join(missing)}. In a clone of prune_kit, run: pip install ".[{extra}]"'
+        )

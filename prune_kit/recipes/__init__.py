@@ -1,0 +1,7 @@
+"""A torchvision classifier and its data, ready for the `prune-kit` command or a Trainer of your own."""
+
+from prune_kit.recipes.classifier import ImageClassifier
+from prune_kit.recipes.folder import ImageFolder
+from prune_kit.recipes.in_memory import CIFAR10, CIFAR100, Digits, FashionMNIST
+
+__all__ = ["CIFAR10", "CIFAR100", "Digits", "FashionMNIST", "ImageClassifier", "ImageFolder"]

@@ -1,0 +1,145 @@
+"""LightningModules that train and score an image classifier."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+
+from prune_kit.recipes.networks import classifier_network
+
+_WARM_UP = 0.15
+_AUXILIARY_WEIGHT = 0.3
+_LARGEST_SMALL_IMAGE = 64
+
+
+class Scored(LightningModule):
+    """Logs the top-1 accuracy and the loss of a network that maps images to logits."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> Any:
+        return self.network(images)
+
+    def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
+        self._score(batch, "val")
+
+    def test_step(self, batch: tuple[Tensor, Tensor]) -> None:
+        self._score(batch, "test")
+
+    def _score(self, batch: tuple[Tensor, Tensor], stage: str) -> None:
+        images, labels = batch
+        logits = self(images)
+        accuracy = (logits.argmax(1) == labels).float().mean()
+        metrics = {f"{stage}_acc": accuracy, f"{stage}_loss": F.cross_entropy(logits, labels)}
+        self.log_dict(metrics, prog_bar=True, sync_dist=True, batch_size=len(labels))
+
+
+class ImageClassifier(Scored):
+    """Any torchvision classifier, trained by Nesterov SGD with a warm-up and a cosine decay.
+
+    Args:
+        arch: A torchvision model name, such as resnet18 or mobilenet_v2.
+        weights: Pretrained torchvision weights, such as DEFAULT. They are downloaded on first use.
+        num_classes: Number of classes. The command takes it from the data; otherwise 1000.
+        image_shape: Channels, height and width. The command takes it from the data; otherwise (3, 224, 224).
+        small_stem: Use a 3×3, stride-1 first conv and no first max-pool. By default, for images of up to 64 pixels.
+        lr: Peak learning rate.
+        weight_decay: L2 penalty.
+        label_smoothing: Label smoothing of the training loss.
+        compile: Run the training step under torch.compile.
+        channels_last: Keep weights and images in channels_last layout.
+    """
+
+    def __init__(
+        self,
+        *,
+        arch: str = "resnet18",
+        weights: str | None = None,
+        num_classes: int | None = None,
+        image_shape: tuple[int, int, int] | None = None,
+        small_stem: bool | None = None,
+        lr: float = 0.05,
+        weight_decay: float = 5e-4,
+        label_smoothing: float = 0.0,
+        compile: bool = False,
+        channels_last: bool = False,
+    ) -> None:
+        shape = tuple(image_shape or (3, 224, 224))
+        classes = 1000 if num_classes is None else num_classes
+        if min(*shape, classes) < 1:
+            raise ValueError(f"num_classes and image_shape must be positive, got {num_classes} and {image_shape}.")
+        if not (0 < lr < math.inf and 0 <= weight_decay < math.inf and 0 <= label_smoothing <= 1):
+            raise ValueError(
+                "lr must be above 0, weight_decay at least 0 and label_smoothing from 0 to 1, "
+                f"got {lr}, {weight_decay} and {label_smoothing}."
+            )
+        small = max(shape[1:]) <= _LARGEST_SMALL_IMAGE if small_stem is None else small_stem
+        super().__init__(classifier_network(arch, weights, classes, shape[0], small))
+        self.save_hyperparameters()
+        self.image_shape = shape
+        self.lr, self.weight_decay, self.label_smoothing = lr, weight_decay, label_smoothing
+        self.compiled = compile
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
+        self.network.to(memory_format=self.layout)
+        self._check_image_shape(arch)
+
+    def _check_image_shape(self, arch: str) -> None:
+        try:
+            with torch.no_grad():
+                self.network.eval()(torch.zeros(1, *self.image_shape))
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(
+                f"{arch} can't take images of shape {self.image_shape}: {error} Set the data's image_size."
+            ) from error
+        self.network.train()
+
+    def forward(self, images: Tensor) -> Any:
+        return self.network(images.to(memory_format=self.layout))
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        loss = (_compiled_loss() if self.compiled else _loss)(self, *batch)
+        self.log("train_loss", loss, prog_bar=True)
+        return loss
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        optimizer = torch.optim.SGD(
+            self.parameters(), self.lr, momentum=0.9, nesterov=True, weight_decay=self.weight_decay
+        )
+        steps = self.trainer.estimated_stepping_batches
+        if not 0 <= steps < math.inf:
+            raise ValueError("The learning-rate schedule needs trainer.max_epochs or trainer.max_steps.")
+        # Unlike OneCycleLR, this saves no step total, so a run can be resumed with more epochs.
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate((step + 0.5) / max(steps, 1)))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def _rate(done: float) -> float:
+    if done < _WARM_UP:
+        return done / _WARM_UP
+    return (1 + math.cos(math.pi * min(1, (done - _WARM_UP) / (1 - _WARM_UP)))) / 2
+
+
+def _loss(module: ImageClassifier, images: Tensor, labels: Tensor) -> Tensor:
+    outputs = module(images)
+    heads = outputs if isinstance(outputs, tuple) else (outputs,)
+    main, *auxiliary = (
+        F.cross_entropy(logits, labels, label_smoothing=module.label_smoothing)
+        for logits in heads
+        if logits is not None
+    )
+    return main + _AUXILIARY_WEIGHT * sum(auxiliary)
+
+
+@functools.cache
+def _compiled_loss() -> Callable[[ImageClassifier, Tensor, Tensor], Tensor]:
+    # Compiling a function, not the module, leaves the module plain to copy, save and export,
+    # and spares validation a compilation of its own.
+    return torch.compile(_loss, dynamic=False)

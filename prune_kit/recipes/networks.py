@@ -1,0 +1,69 @@
+"""Build a torchvision model by name, and fit its ends to a data set."""
+
+import inspect
+from difflib import get_close_matches
+
+import torchvision
+from torch import nn
+
+
+def check_name(name: str, known: list[str], what: str) -> None:
+    if name not in known:
+        nearest = get_close_matches(name.lower(), known, cutoff=0.5)
+        hint = f"Did you mean {', '.join(nearest)}?" if nearest else "See torchvision.models.list_models()."
+        raise ValueError(f"{name!r} is not {what}. {hint}")
+
+
+def torchvision_model(name: str, weights: str | None, **kwargs: object) -> nn.Module:
+    """Any torchvision model. Nothing is downloaded unless `weights` names a pretrained set."""
+    check_name(name, torchvision.models.list_models(), "a torchvision model")
+    available = torchvision.models.get_model_weights(name).__members__
+    if weights is not None and weights not in available:
+        raise ValueError(f"{name} has no weights called {weights!r}. Choose from {', '.join(available)}.")
+    builder = torchvision.models.get_model_builder(name)
+    if "weights_backbone" in inspect.signature(builder).parameters:
+        kwargs.setdefault("weights_backbone", None)
+    return builder(weights=weights, **kwargs)
+
+
+def classifier_network(arch: str, weights: str | None, num_classes: int, channels: int, small_stem: bool) -> nn.Module:
+    check_name(arch, torchvision.models.list_models(torchvision.models), "a torchvision classifier")
+    if weights is None:
+        network = torchvision_model(arch, None, num_classes=num_classes)
+    else:
+        network = torchvision_model(arch, weights)
+        _replace_heads(
+            network, len(torchvision.models.get_model_weights(arch)[weights].meta["categories"]), num_classes
+        )
+    _replace_stem(network, channels, small_stem)
+    return network
+
+
+def _replace_heads(network: nn.Module, old_classes: int, new_classes: int) -> None:
+    if old_classes == new_classes:
+        return
+    for name, layer in list(network.named_modules()):
+        if isinstance(layer, nn.Linear) and layer.out_features == old_classes:
+            network.set_submodule(name, nn.Linear(layer.in_features, new_classes))
+        elif isinstance(layer, nn.Conv2d) and layer.out_channels == old_classes:
+            network.set_submodule(name, nn.Conv2d(layer.in_channels, new_classes, 1))
+
+
+def _replace_stem(network: nn.Module, channels: int, small: bool) -> None:
+    layers = [pair for pair in network.named_modules() if isinstance(pair[1], nn.Conv2d | nn.MaxPool2d)]
+    stem = layers[0][1]
+    assert isinstance(stem, nn.Conv2d)
+    weight = stem.weight.detach()
+    if channels != stem.in_channels:
+        # A grey image gets the response that its RGB copy had.
+        weight = weight.sum(1, keepdim=True).repeat(1, channels, 1, 1) / channels
+        stem.in_channels = channels
+    # A stem that cuts the image into patches sets the token count, so it keeps its stride.
+    if small and stem.stride != stem.kernel_size:
+        margin = (stem.kernel_size[0] - 3) // 2
+        weight = weight[..., margin : margin + 3, margin : margin + 3]
+        stem.kernel_size, stem.stride, stem.padding = (3, 3), (1, 1), (1, 1)
+        name, following = layers[1]
+        if isinstance(following, nn.MaxPool2d):
+            network.set_submodule(name, nn.Identity())
+    stem.weight = nn.Parameter(weight.contiguous())
