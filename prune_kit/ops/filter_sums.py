@@ -1,12 +1,20 @@
 """filter_l1: the sums of |w| over R×S for each (K, C) pair of many weights."""
 
+import functools
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any, overload
 
 import torch
 from torch import Tensor
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+from prune_kit.ops.filter_plan import KERNEL_DTYPES, SHIPPED, Tiling, plan_filter_l1, tap_stride
+from prune_kit.ops.launch import NVIDIA
+
+_DTYPES = (*KERNEL_DTYPES, torch.float64)
+_dtype_of = attrgetter("dtype")
+# The key is all that a plan depends on, addresses included, so a weight that moved can't meet its old plan.
+_cached_plan = functools.lru_cache(maxsize=32)(plan_filter_l1)
 
 
 class FilterSums(Sequence[Tensor]):
@@ -37,7 +45,13 @@ class FilterSums(Sequence[Tensor]):
 
 
 def filter_l1(weights: Iterable[Tensor], *, signed: bool = False) -> FilterSums:
-    """Sum |w| (or w, if `signed`) over R×S for each [K, C, R, S] weight."""
+    """Sum |w| (or w, if `signed`) over R×S for each [K, C, R, S] weight, in one kernel launch on an NVIDIA GPU.
+
+    Returns a sequence of [K, C] tensors, which are views of its `.flat`. Sums are float32, or float64 if any weight
+    is. The result is differentiable, and the call traces with `fullgraph=True`.
+    """
+    if isinstance(weights, Tensor):
+        raise TypeError("filter_l1 takes a list of weights: for a single one, call filter_l1([weight])")
     weights = list(weights)
     return FilterSums(torch.ops.prune_kit.filter_l1.default(weights, signed), [w.shape for w in weights])
 
@@ -58,6 +72,27 @@ def _check(weights: Sequence[Tensor]) -> torch.dtype:
 def _reference(weights: Sequence[Tensor], signed: bool = False) -> Tensor:
     dtype = _check(weights)
     return torch.cat([(w if signed else w.abs()).sum((2, 3), dtype=dtype).flatten() for w in weights])
+
+
+def run_kernel(weights: Sequence[Tensor], signed: bool = False, tiling: Tiling = SHIPPED) -> Tensor:
+    # Reading these takes longer than the kernel does, hence map() and no other loop over the weights.
+    plan = _cached_plan(
+        tuple(map(Tensor.data_ptr, weights)),
+        tuple(map(Tensor.size, weights)),
+        tuple(map(Tensor.stride, weights)),
+        tuple(map(_dtype_of, weights)),
+        signed,
+        tiling,
+    )
+    devices = set(map(Tensor.get_device, weights))
+    if plan is None or len(devices) != 1:
+        if _check(weights) == torch.float64:
+            return _reference(weights, signed)
+        return run_kernel([w if tap_stride(w.shape, w.stride()) else w.contiguous() for w in weights], signed, tiling)
+    flat = weights[0].new_empty(plan.pairs, dtype=torch.float32)
+    for launch in plan.launches:
+        launch(*devices, flat.data_ptr())
+    return flat
 
 
 def _fake(weights: Sequence[Tensor], signed: bool = False) -> Tensor:
@@ -81,5 +116,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[list[Tensor], None]:
 
 torch.library.define("prune_kit::filter_l1", "(Tensor[] weights, bool signed=False) -> Tensor")
 torch.library.impl("prune_kit::filter_l1", "default", _reference)
+if NVIDIA:
+    torch.library.impl("prune_kit::filter_l1", "cuda", run_kernel)
 torch.library.register_fake("prune_kit::filter_l1", _fake)
 torch.library.register_autograd("prune_kit::filter_l1", _backward, setup_context=_save)
