@@ -1,0 +1,1 @@
+"""The benchmark catalogue. Run it with `python -m benchmarks`."""
