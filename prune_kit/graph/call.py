@@ -1,0 +1,128 @@
+"""What a rule sees of one traced op, and the table of rules."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prune_kit.graph.channels import Channels, Ids, Labels
+
+Rule = Callable[["Call"], None]
+RULES: dict[str, Rule] = {}
+
+
+def register_rule(*ops: Callable[..., Any] | str) -> Callable[[Rule], Rule]:
+    """Decorate a function that says how channels pass through `ops`: torch functions, `torch.ops` entries or names."""
+
+    def register(rule: Rule) -> Rule:
+        RULES.update({op if isinstance(op, str) else op_name(op): rule for op in ops})
+        return rule
+
+    return register
+
+
+def op_name(op: Any) -> str:
+    """One name for an op's function, method, operator and in-place forms. Library ops keep their namespace."""
+    if isinstance(op, torch.library.CustomOpDef):
+        op = op._opoverload
+    if isinstance(op, torch._ops.OpOverload):
+        op = op.overloadpacket
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return str(op)
+    name = getattr(op, "__name__", type(op).__name__)
+    return (op.__self__.__name__ if name == "__get__" else name).strip("_")
+
+
+def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
+    """Every tensor in nested containers, dataclasses and plain objects."""
+    if isinstance(value, Tensor):
+        yield value
+        return
+    if depth == 0 or isinstance(value, nn.Module | type):
+        return
+    parts: Iterable[Any]
+    if isinstance(value, Mapping):
+        parts = value.values()
+    elif isinstance(value, list | tuple):
+        parts = value
+    elif dataclasses.is_dataclass(value):
+        parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    else:
+        parts = getattr(value, "__dict__", {}).values()
+    for part in parts:
+        yield from tensors_in(part, depth - 1)
+
+
+class Call:
+    """One op that ran. Its rule labels the output; inputs whose channels the rule never reads are protected.
+
+    Labels map an axis (counted from 0) to an array with one channel id for each position on it.
+    """
+
+    def __init__(
+        self, ledger: Channels, name: str, module: str, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> None:
+        self.name, self.args, self.kwargs, self.output = name, args, kwargs, output
+        self.inputs = list(tensors_in((args, kwargs)))
+        self._ledger = ledger
+        self._place = f"{name} in {module or 'the top-level forward'}"
+        self._read: set[int] = set()
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def channels(self, tensor: Tensor) -> Labels:
+        """The labelled axes of `tensor`. An axis that is missing has a fixed width."""
+        self._read.add(id(tensor))
+        return self._ledger.labels(tensor)
+
+    def emit(self, labels: Labels) -> None:
+        """Label every tensor that the op returned."""
+        for tensor in tensors_in(self.output):
+            self._ledger.assign(tensor, labels)
+
+    def couple(self, *widths: Ids | None) -> Ids | None:
+        """Remove these channels together, position by position. None is a fixed width, which protects the rest."""
+        known = [ids for ids in widths if ids is not None]
+        for ids in known[1:]:
+            self._ledger.couple(known[0], ids)
+        if known and len(known) < len(widths):
+            self.protect(known[0], "ties them to a tensor of fixed width")
+        return known[0] if known else None
+
+    def protect(self, ids: Ids | None, why: str) -> None:
+        """Keep these channels. `why` ends a sentence that starts with the op and its module."""
+        if ids is not None:
+            self._ledger.protect(ids, f"{self._place} {why}")
+
+    def _protect_unread(self, why: str) -> None:
+        for tensor in self.inputs:
+            if id(tensor) not in self._read:
+                for ids in self._ledger.labels(tensor).values():
+                    self.protect(ids, why)
+
+
+def channels_off(call: Call, tensor: Tensor, axes: Iterable[int], why: str) -> Labels:
+    """The labels of `tensor` apart from those on `axes`, which are protected."""
+    labels = call.channels(tensor)
+    for axis in axes:
+        call.protect(labels.pop(axis % max(tensor.ndim, 1), None), why)
+    return labels
+
+
+def tie_blocks(call: Call, ids: Ids, blocks: int) -> Ids:
+    """Make equal blocks lose the same positions, so that they stay equal. Returns the ids of one block."""
+    rows = ids.reshape(blocks, -1)
+    call.couple(rows[0], rows)
+    return rows[0]
+
+
+def tie_runs(call: Call, ids: Ids, runs: int) -> Ids:
+    """Make each run of neighbouring channels go whole. Returns one id for each run."""
+    rows = ids.reshape(runs, -1)
+    call.couple(rows[:, :1], rows)
+    return rows[:, 0]
