@@ -1,0 +1,90 @@
+"""The user's calibration data as calls of the model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prune_kit.copying import device_of
+from prune_kit.example import Example
+from prune_kit.graph.call import tensors_in
+
+# The data is read once for each layer, and a fit gains nothing from more.
+MOST_SAMPLES = 4096
+
+
+class Batches:
+    """Can be read again and again. `reference` is a float32 scratch copy of the model before this event."""
+
+    def __init__(self, source: Iterable[Any], example: Example, reference: nn.Module) -> None:
+        if isinstance(source, Tensor):
+            source = source.split(64)
+        if not isinstance(source, Iterable) or isinstance(source, str | Mapping):
+            raise TypeError(
+                f"calibration must be an iterable of batches or a DataLoader; got a {type(source).__name__}."
+            )
+        self._source, self._example, self.reference = source, example, reference.float()
+        self.device = device_of(reference)
+        self.outside = example.outside
+        if isinstance(source, Iterator):  # it can be read only once
+            self._source = list(self.calls())
+
+    def calls(self, most_samples: int = MOST_SAMPLES) -> Iterator[Example]:
+        samples = 0
+        with torch.random.fork_rng([]):  # a DataLoader draws from the global generator
+            batches = iter(self._source)
+        while samples < most_samples:
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(samples)
+                batch = next(batches, None)
+            if batch is None:
+                break
+            call = self._as_call(batch)
+            tensors = list(tensors_in((call.args, call.kwargs)))
+            if not tensors:
+                raise ValueError(f"A calibration batch holds no tensor: it is a {type(batch).__name__}.")
+            if not all(tensor.isfinite().all() for tensor in tensors):
+                raise ValueError("A calibration batch holds NaN or infinite values. Nothing was pruned.")
+            samples += len(tensors[0]) if tensors[0].ndim else 1
+            yield call
+        if not samples:
+            raise ValueError("calibration holds no samples.")
+
+    def _as_call(self, batch: Any) -> Example:
+        """Take from a batch what the example has, and leave the labels."""
+        if isinstance(batch, Example):
+            return batch
+        example = self._example
+        args, kwargs = example.args, dict(example.kwargs)
+        first = args[0] if args else None
+        if isinstance(batch, Mapping) and not isinstance(first, Mapping):
+            if isinstance(first, Tensor):
+                args = (_input_among(batch, first), *args[1:])
+            kwargs |= {key: batch[key] for key in kwargs if key in batch}
+        elif isinstance(batch, list | tuple) and not (isinstance(first, list | tuple) and isinstance(batch[0], Tensor)):
+            wanted = len(args) or (0 if kwargs else 1)
+            args = (*batch[:wanted], *args[len(batch) :])
+            kwargs |= {} if wanted else dict(zip(kwargs, batch))
+        elif args or not kwargs:
+            args = (batch, *args[1:])
+        else:
+            kwargs[next(iter(kwargs))] = batch
+        return dataclasses.replace(example, args=args, kwargs=kwargs)
+
+
+def _input_among(batch: Mapping[str, Any], example: Tensor) -> Tensor:
+    kind = (example.ndim, example.shape[1:2], example.is_floating_point())
+    fitting = [
+        key
+        for key, value in batch.items()
+        if isinstance(value, Tensor) and (value.ndim, value.shape[1:2], value.is_floating_point()) == kind
+    ]
+    if len(fitting) != 1:
+        raise ValueError(
+            f"Can't tell which of a calibration batch's keys {list(batch)} is the input. Pass the inputs alone."
+        )
+    return batch[fitting[0]]

@@ -1,0 +1,39 @@
+"""The masks that switch channels off: one byte for each row, column or bias of the tensors concerned."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prune_kit.graph.groups import Graph
+from prune_kit.ops import apply_masks_
+
+
+class ChannelMasks:
+    """Zeroed columns make a channel add nothing downstream. Zeroed rows, biases and norm scales make it zero.
+
+    Statistics and bare parameters need no mask, and a zero variance would be harmful.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        zeroed = graph.weights.keys() | graph.biases | graph.norm_scales
+        axes = [axis for axis in graph.axes if axis.tensor in zeroed]
+        self.names = [axis.tensor for axis in axes]
+        self._units = np.concatenate([axis.units for axis in axes])
+        self._lengths = [len(axis.units) for axis in axes]
+        self._shapes = [
+            [-1 if other == axis.axis else 1 for other in range(len(graph.shapes[axis.tensor]))] for axis in axes
+        ]
+
+    def flat(self, keep: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.append(keep, True)[self._units])  # FIXED is -1
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        return [mask.view(shape) for mask, shape in zip(flat.split(self._lengths), self._shapes)]
+
+    def apply_once(self, tensors: Mapping[str, Tensor], keep: np.ndarray) -> None:
+        targets = [tensors[name].detach() for name in self.names]
+        apply_masks_(targets, self.views(self.flat(keep).to(targets[0].device)))

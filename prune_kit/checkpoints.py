@@ -1,0 +1,166 @@
+"""Saving a pruned model, and loading one from such a file or from a Lightning checkpoint."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from prune_kit.copying import Model
+from prune_kit.cuts import Cuts, dense_shapes, laid_out_like, resize
+from prune_kit.files import atomic_write
+from prune_kit.naming import named_modules, named_tensors, plain_name
+
+FORMAT_VERSION = 1
+CALLBACK_KEY = "PruningCallback"
+
+
+def check_format(state: Mapping[str, Any], source: str) -> None:
+    version = state.get("format_version")
+    if not isinstance(version, int):
+        raise ValueError(f"{source} was not written by prune_kit: it has no format version.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{source} has format version {version}, which is newer than the {FORMAT_VERSION} that this prune_kit "
+            "reads. Upgrade prune-kit."
+        )
+
+
+def saved_state(model: nn.Module) -> dict[str, Any]:
+    """What `save` writes. docs/files.md describes it."""
+    state = {plain_name(name): value for name, value in model.state_dict().items()}
+    tensors = named_tensors(model)
+    return {
+        "format_version": FORMAT_VERSION,
+        "state_dict": state,
+        # Buffers that state_dict leaves out are cut with their channels too, so they can't be rebuilt.
+        "other_buffers": {
+            name: tensors[name]
+            for name, shape in dense_shapes(model).items()
+            if name not in state and shape != tensors[name].shape
+        },
+        "dense_shapes": {name: list(shape) for name, shape in dense_shapes(model).items()},
+        "groups": {name: module.groups for name, module in named_modules(model).items() if isinstance(module, _ConvNd)},
+    }
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a model, pruned or not, so that `load` can rebuild it. A failed write leaves any older file in place."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"save takes the model first and then the path; got a {type(model).__name__} first.")
+    with atomic_write(path) as temporary:
+        torch.save(saved_state(model), temporary)
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The contents of a file, without running any code from it."""
+    with Path(path).expanduser().open("rb") as file:
+        try:
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged file fails in the zip reader or the unpickler, in many ways
+            if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
+                found = str(error).partition("Unsupported global: GLOBAL ")[2].split()[0]
+                raise ValueError(
+                    f"{path} holds a Python object ({found}), and prune_kit loads only tensors and plain values. "
+                    "If you trust the file, allow that class with torch.serialization.safe_globals."
+                ) from error
+            raise ValueError(f"{path} is truncated, damaged or no PyTorch file.") from error
+    if not isinstance(contents, dict) or "state_dict" not in contents:
+        raise ValueError(f"{path} is neither a file from prune_kit.save nor a Lightning checkpoint.")
+    return contents
+
+
+def load(model: Model, path: str | os.PathLike[str]) -> Model:
+    """Turn a freshly built full-size `model` into the pruned one in `path`, and return it.
+
+    `path` is a file from `save` or a Lightning checkpoint; `model` is the LightningModule or the network inside it.
+    On any error, `model` stays as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"load takes a freshly built model first and then the path; got a {type(model).__name__} first."
+        )
+    contents = read(path)
+    if "pytorch-lightning_version" in contents:
+        saved, cuts, network = _from_lightning(contents, str(path))
+    else:
+        check_format(contents, str(path))
+        saved, cuts, network = contents, Cuts({}, {}), ""
+
+    # One of the two may be the network and the other a module around it.
+    own = {plain_name(name): name for name in model.state_dict()}
+    target: nn.Module = model
+    prefix = _prefix_of(own, saved["state_dict"], network)
+    if prefix is None and (inside := _prefix_of(saved["state_dict"], own, None)) is not None:
+        target, prefix = named_modules(model)[inside.removesuffix(".")], ""
+    if prefix is None:
+        odd = sorted(own.keys() - saved["state_dict"].keys()) or sorted(saved["state_dict"].keys() - own.keys())
+        side = "the file" if odd[0] in own else "the model"
+        raise ValueError(f"{path} holds another architecture: {side} has no {odd[0]} ({len(odd)} such tensors).")
+    under = {key: _under(prefix, saved[key]) for key in ("state_dict", "other_buffers", "dense_shapes", "groups")}
+    _fill(target, under, Cuts(_under(prefix, cuts.kept), {}), str(path))
+    return model
+
+
+def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str, Any], Cuts, str]:
+    """The checkpoint as `save` would have written its shrunk model, its cuts, and the pruned network's prefix."""
+    state = {plain_name(name): value for name, value in checkpoint["state_dict"].items()}
+    shapes = {name: list(value.shape) for name, value in state.items() if isinstance(value, Tensor)}
+    callback = checkpoint.get("callbacks", {}).get(CALLBACK_KEY) or {}
+    cuts, prefix = Cuts({}, {}), ""
+    if callback:
+        check_format(callback, path)
+    if pruner := callback.get("pruner"):
+        check_format(pruner, path)
+        prefix = f"{callback['module']}.".removeprefix(".")
+        cuts = Cuts(
+            *({prefix + name: value for name, value in pruner["cuts"][key].items()} for key in ("kept", "groups"))
+        )
+        shapes |= {prefix + name: shape for name, shape in pruner["dense_shapes"].items()}
+        if not pruner["shrunk"]:
+            state |= {name: cuts.cut(name, state[name]) for name in cuts.kept if name in state}
+    return {"state_dict": state, "other_buffers": {}, "dense_shapes": shapes, "groups": cuts.groups}, cuts, prefix
+
+
+def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in named.items() if f"{name}.".startswith(prefix)}
+
+
+def _prefix_of(inner: Collection[str], outer: Collection[str], preferred: str | None) -> str | None:
+    """The prefix under which `outer` has exactly the names in `inner`."""
+    wanted, first = set(inner), next(iter(inner), "")
+    candidates = [name.removesuffix(first) for name in outer if f".{name}".endswith(f".{first}")]
+    found = [prefix for prefix in candidates if _under(prefix, dict.fromkeys(outer)).keys() == wanted]
+    if len(found) > 1 and preferred not in found:
+        raise ValueError(f"The network fits in several places ({', '.join(found)}). Load onto the whole module.")
+    return preferred if preferred in found else next(iter(found), None)
+
+
+def _fill(model: nn.Module, saved: Mapping[str, Any], cuts: Cuts, path: str) -> None:
+    """Check everything, then resize and load."""
+    tensors, full = named_tensors(model), dense_shapes(model)
+    values = saved["state_dict"] | saved["other_buffers"]
+    values |= {name: cuts.cut(name, tensors[name]) for name in cuts.kept if name not in values and name in tensors}
+    resized = {}
+    for name in tensors.keys() & values.keys():
+        if (shape := tuple(saved["dense_shapes"].get(name, full[name]))) != full[name]:
+            raise ValueError(
+                f"{path} holds another architecture: before pruning, its {name} had shape {list(shape)}, "
+                f"and the model's has {list(full[name])}."
+            )
+        if not isinstance(values[name], Tensor):
+            raise ValueError(f"{path} is damaged: its {name} is no tensor.")
+        if values[name].shape != tensors[name].shape:
+            resized[name] = laid_out_like(tensors[name], values[name].to(tensors[name]))
+    modules = named_modules(model)
+    groups = {name: count for name, count in saved["groups"].items() if isinstance(modules.get(name), _ConvNd)}
+    resize(model, resized, groups)
+    state = model.state_dict()  # for its own names, and the versions that it carries
+    state.update({name: saved["state_dict"][plain_name(name)] for name in state})
+    model.load_state_dict(state)

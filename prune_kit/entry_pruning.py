@@ -1,0 +1,252 @@
+"""Kernel, weight and 2:4 granularity: zeros in tensors that keep their shapes. An *entry* has one mask bit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from prune_kit.analysis import COMPUTED, trace
+from prune_kit.calibration.second_order import weight_losses
+from prune_kit.costs import parameter_counts
+from prune_kit.criteria import lamp, per_weight
+from prune_kit.cuts import Cuts
+from prune_kit.example import Example
+from prune_kit.layers import Layer, check_finite, find_layers, pair_sums
+from prune_kit.options import Options
+from prune_kit.strategy import Evidence
+from prune_kit.thresholds import lower_two_of_four, lowest
+
+ABOVE_ZERO = torch.finfo(torch.float32).tiny
+
+
+class EntryPruning:
+    def __init__(
+        self, model: nn.Module, example: Example, options: Options, ignored: set[str], limits: Mapping[str, float]
+    ) -> None:
+        self._options = options
+        self.scores_pairs = options.granularity == "kernel"
+        self._choose_layers(model, example, ignored, limits)
+        self.masked = [layer.weight for layer in self.layers]
+        self._shapes = [
+            (*layer.shape[:2], *[1] * (len(layer.shape) - 2)) if self.scores_pairs else layer.shape
+            for layer in self.layers
+        ]
+        self._lengths = [math.prod(shape) for shape in self._shapes]
+        lengths = np.array(self._lengths)
+        self._entry_weights = np.array([math.prod(layer.shape) for layer in self.layers]) // lengths
+        self._removed = np.zeros_like(lengths)
+        limit = np.array([limits.get(layer.weight, 1.0) for layer in self.layers])
+        self._most = np.minimum(np.floor(lengths * limit + 1e-9).astype(np.int64), lengths - options.min_channels).clip(
+            0
+        )
+        if options.granularity == "2:4":
+            self._most = lengths // 2
+
+        self._dense_params = sum(parameter_counts(model, example.outside).values())
+        self._dense_macs, self._entry_macs = 0, np.zeros(len(lengths))
+        if example.args or example.kwargs:
+            tracer = trace(model, example)
+            uses = tracer.channels.weights
+            self._dense_macs = tracer.macs
+            self._entry_macs = np.array([uses[name].macs if name in uses else 0 for name in self.masked]) / lengths
+        self._worth = self._entry_macs if options.keep_macs else self._entry_weights
+        self._goal = self._check_reach()
+        self._keep = torch.ones(sum(self._lengths), dtype=torch.bool)
+        self._views = self._split(self._keep)
+
+    def _choose_layers(
+        self, model: nn.Module, example: Example, ignored: set[str], limits: Mapping[str, float]
+    ) -> None:
+        layers, computed = find_layers(model, example.outside)
+        reasons = dict.fromkeys(computed, COMPUTED)
+        self._widths = {layer.name: layer.shape[0] for layer in layers}
+        if self.scores_pairs:
+            layers = [layer for layer in layers if len(layer.shape) > 2]
+        for layer in layers:
+            if layer.weight in ignored:
+                reasons[layer.name] = "it matches `ignore`"
+            elif self._options.granularity == "2:4" and (why := _unfit_for_2_4(layer, limits.get(layer.weight, 1))):
+                reasons[layer.name] = why
+        self._reasons = reasons
+        self.layers = [layer for layer in layers if layer.name not in reasons]
+        if not self.layers:
+            kinds = "convolution" if self.scores_pairs else "convolution or linear layer"
+            listed = "".join(f"\n  {name}: {reason}" for name, reason in list(reasons.items())[:8])
+            raise ValueError(f"The model has no {kinds} to prune at granularity={self._options.granularity!r}.{listed}")
+
+    def _check_reach(self) -> float:
+        """The worth of the entries that must go in the end."""
+        options = self._options
+        whole: float = self._dense_macs if options.keep_macs else self._dense_params
+        if options.sparsity is not None:
+            whole = float(self._worth @ self._lengths)
+        goal, most = whole * (1 - options.fraction_kept), float(self._worth @ self._most)
+        if goal > most + 0.5:
+            cause = f"That is with min_channels={options.min_channels} and max_sparsity={options.max_sparsity}."
+            raise options.unreachable(1 - most / whole, cause)
+        return float(goal)
+
+    def _split(self, flat: Tensor) -> list[Tensor]:
+        return [part.view(shape) for part, shape in zip(flat.split(self._lengths), self._shapes)]
+
+    def reduce(self, values: Sequence[Tensor]) -> Tensor:
+        if self.scores_pairs:
+            return pair_sums(values, signed=True).flat.float()
+        return torch.cat([value.reshape(-1) for value in values]).float()
+
+    def _scores(self, evidence: Evidence, across_layers: bool) -> Tensor:
+        """A new float32 tensor: above zero for the entries still kept, zero for the others."""
+        criterion, weights = evidence.criterion, evidence.weights
+        l1 = evidence.l1.to(torch.float32, copy=True) if evidence.l1 is not None else self.reduce(weights).abs_()
+        self._check(l1, "weights")
+        scores: Tensor | None = l1
+        if criterion == "random":
+            scores = torch.rand(len(l1), generator=evidence.generator).to(l1.device)
+        elif criterion == "taylor":
+            scores = self._filled_in(evidence.taylor.scores(weights, self.reduce), l1)
+        elif criterion == "second_order":
+            assert evidence.calibration is not None
+            scores = self._filled_in(self.reduce(weight_losses(evidence.calibration, self.layers)), l1)
+        elif criterion != "l1":
+            scores = self.reduce(per_weight(criterion, self.layers, weights))
+            self._check(scores, "scores")
+            scores -= scores.min().clamp_max(0)
+        assert scores is not None
+        if criterion == "lamp":
+            scores = torch.cat([lamp(part) for part in scores.split(self._lengths)])
+        if across_layers and criterion != "random" and len(set(self._entry_weights)) > 1:
+            # By the mean, or a 1×1 kernel would always go before a 3×3.
+            torch._foreach_div_(scores.split(self._lengths), self._entry_weights.tolist())
+        return scores.clamp_min_(ABOVE_ZERO).mul_(self._keep)
+
+    def _check(self, flat: Tensor, what: str) -> None:
+        if not all(bound.isfinite() for bound in flat.aminmax()):
+            check_finite(self.layers, flat.split(self._lengths), what)
+
+    def _filled_in(self, scores: Tensor | None, l1: Tensor) -> Tensor:
+        """A layer that the criterion can't see, such as a frozen one, goes by L1 at the others' mean level."""
+        if scores is None or not scores.any():
+            return l1
+        parts = zip(scores.split(self._lengths), l1.split(self._lengths))
+        level = scores.mean()
+        return torch.cat(
+            [own if own.any() else level * size / size.mean().clamp_min(ABOVE_ZERO) for own, size in parts]
+        )
+
+    def select(self, progress: float, evidence: Evidence) -> None:
+        options = self._options
+        self.masks(evidence.weights[0].device)
+        default = "global" if options.granularity == "weight" or evidence.criterion == "lamp" else "layer"
+        across_layers = (options.scope or default) == "global" and options.granularity != "2:4"
+        scores = self._scores(evidence, across_layers)
+        # Sparsity is rounded, as in torch.nn.utils.prune. A budget is met from below.
+        to_whole = round if options.sparsity is not None else math.ceil
+        if options.granularity == "2:4":
+            drop = torch.cat([self._two_of_four(part, progress) for part in self._split(scores)])
+        elif across_layers:
+            drop = self._lowest_overall(scores, to_whole(progress * self._goal))
+        else:
+            counts = [to_whole(count) for count in self._equal_shares(progress * self._goal)]
+            drop = torch.cat([lowest(part, count) for part, count in zip(scores.split(self._lengths), counts)])
+        self._keep &= drop.logical_not_()
+        self._count()
+
+    def _equal_shares(self, amount: float) -> list[float]:
+        """The same fraction of every layer, with the others making up for those that meet their limit."""
+        lengths, full = np.array(self._lengths), np.zeros(len(self._lengths), dtype=bool)
+        while True:
+            left = amount - self._worth[full] @ self._most[full]
+            fraction = round(left / max(self._worth[~full] @ lengths[~full], 1e-30), 14)
+            if not (over := ~full & (fraction * lengths > self._most)).any():
+                return np.where(full, self._most, fraction * lengths).tolist()
+            full |= over
+
+    def _lowest_overall(self, scores: Tensor, amount: int) -> Tensor:
+        parts = scores.split(self._lengths)
+        while True:
+            drop = lowest(scores, amount, self._lengths, self._worth.tolist())
+            over = np.flatnonzero(self._counts(drop) > np.maximum(self._most, self._removed))
+            if not len(over):
+                return drop
+            for index in over:  # put what a layer must keep out of reach, and choose again
+                allowed = max(self._most[index], self._removed[index])
+                parts[index].masked_fill_(~lowest(parts[index], int(allowed)), math.inf)
+            amount = min(amount, math.floor(self._worth @ np.maximum(self._most, self._removed)))
+
+    @staticmethod
+    def _two_of_four(scores: Tensor, progress: float) -> Tensor:
+        doomed = lower_two_of_four(scores).flatten()
+        if progress >= 1:
+            return doomed
+        return lowest(scores.flatten().masked_fill(~doomed, math.inf), round(progress * len(doomed) / 2))
+
+    def _counts(self, flags: Tensor) -> np.ndarray:
+        return torch.stack([part.count_nonzero() for part in flags.split(self._lengths)]).cpu().numpy()
+
+    def _count(self) -> None:
+        self._removed = self._lengths - self._counts(self._keep)
+
+    def masks(self, device: torch.device) -> list[Tensor]:
+        if self._keep.device != device:
+            self._keep = self._keep.to(device)
+            self._views = self._split(self._keep)
+        return self._views
+
+    def cuts(self) -> Cuts:
+        return Cuts({}, {})
+
+    def totals(self) -> dict[str, Any]:
+        removed = {"dense": 0 * self._most, "kept": self._removed, "minimum": self._most}
+        return {
+            "sparsity": float(self._entry_weights @ self._removed / (self._entry_weights @ self._lengths)),
+            "macs": {key: round(self._dense_macs - self._entry_macs @ gone) for key, gone in removed.items()},
+            "params": {key: int(self._dense_params - self._entry_weights @ gone) for key, gone in removed.items()},
+            "speedup": None,
+        }
+
+    def details(self) -> dict[str, Any]:
+        layers = [
+            {
+                "name": layer.name,
+                "shape": list(layer.shape),
+                "kept_shape": list(layer.shape),
+                "sparsity": int(gone) / size,
+            }
+            for layer, gone, size in zip(self.layers, self._removed, self._lengths)
+        ]
+        protected = [
+            {"name": name, "layers": [name], "width": self._widths.get(name, 0), "reason": reason}
+            for name, reason in self._reasons.items()
+        ]
+        return {"groups": [], "layers": layers, "protected": protected}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Eight entries a byte."""
+        parts = self._keep.cpu().split(self._lengths)
+        return {"keep": {name: torch.from_numpy(np.packbits(part.numpy())) for name, part in zip(self.masked, parts)}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if lost := [name for name in state["keep"] if name not in self.masked]:
+            raise ValueError(
+                f"The saved state has masks for {', '.join(lost[:5])}, which must now stay whole. "
+                "Use the `ignore` list and the model that it was saved with."
+            )
+        parts = [
+            np.unpackbits(state["keep"][name].cpu().numpy(), count=size) if name in state["keep"] else np.ones(size)
+            for name, size in zip(self.masked, self._lengths)
+        ]
+        self._keep.copy_(torch.from_numpy(np.concatenate([part.astype(bool) for part in parts])))
+        self._count()
+
+
+def _unfit_for_2_4(layer: Layer, limit: float) -> str | None:
+    if layer.transposed:
+        return "sparse tensor cores don't run transposed convolutions"
+    if layer.shape[1] % 4:
+        return f"its input channels per group ({layer.shape[1]}) are no multiple of 4"
+    return "`max_sparsity` allows it less than half" if limit < 0.5 else None

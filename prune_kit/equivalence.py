@@ -1,0 +1,117 @@
+"""Checks that a shrunk model computes what the masked one does."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from prune_kit.channel_masks import ChannelMasks
+from prune_kit.copying import device_of, scratch_copy
+from prune_kit.cuts import Cuts
+from prune_kit.example import Example
+from prune_kit.graph.call import tensors_in
+from prune_kit.graph.groups import Graph
+from prune_kit.naming import named_tensors
+
+TOLERANCE = 1e-4
+
+
+def enter_training(model: nn.Module) -> None:
+    """Switch on training-only paths. Norms stay in eval mode, where a batch of one is legal and no statistic moves."""
+    model.train()
+    for module in model.modules():
+        if hasattr(module, "running_mean"):
+            module.training = False
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def shrink_fault(
+    model: nn.Module, graph: Graph, keep: np.ndarray, example: Example, training: list[Example]
+) -> str | None:
+    """What goes wrong when all but the units in `keep` are removed from `model`, or None if nothing does."""
+    device = device_of(model)
+    fault = _fault(model, graph, keep, example, training, device, torch.float32)
+    if not isinstance(fault, Mismatch):
+        return fault
+    # Rounding (TF32, a top-k over near ties) can be told from a real fault by a more exact run.
+    for where, dtype in dict.fromkeys([(device, torch.float64), (torch.device("cpu"), torch.float32)]):
+        try:
+            return _fault(model, graph, keep, example, training, where, dtype)
+        except (RuntimeError, TypeError):  # the unshrunk model itself cannot run that way
+            continue
+    return fault
+
+
+class Mismatch(str):
+    """A fault in the values, which rounding might explain."""
+
+
+def _fault(
+    model: nn.Module,
+    graph: Graph,
+    keep: np.ndarray,
+    example: Example,
+    training: list[Example],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> str | None:
+    trial = scratch_copy(model).to(device, dtype)
+    ChannelMasks(graph).apply_once(named_tensors(trial), keep)
+    masked = scratch_copy(trial)  # a forward may change a model's state, so each runs once
+    expected, expected_training = _observe(masked, example), _training_shapes(masked, training)
+    Cuts.of(graph, keep, trial).apply(trial)
+    try:
+        actual = _observe(trial, example)
+        if _training_shapes(trial, training) != expected_training:
+            return "its outputs in training change shape"
+    except Exception as error:  # the user's forward can raise anything
+        return f"it no longer runs ({first_line(error)})"
+    if [name for name, _ in actual] != [name for name, _ in expected]:
+        return Mismatch("it takes another path than the masked model")
+    for (name, got), (_, wanted) in zip(actual, expected):
+        if got.shape != wanted.shape:
+            return Mismatch(f"{name} has shape {list(got.shape)} instead of {list(wanted.shape)}")
+        if not (distance := _relative_error(got, wanted)) <= TOLERANCE:
+            return Mismatch(f"{name} differs from the masked model's (relative error {distance:.1e})")
+    return None
+
+
+def _observe(model: nn.Module, example: Example) -> list[tuple[str, Tensor]]:
+    """The outputs, and the size of each layer's result, which shows faults that a weak branch would hide."""
+    seen: list[tuple[str, Tensor]] = []
+
+    def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            norm = torch.linalg.vector_norm(output.cpu() if output.is_mps else output, dtype=torch.float64)
+            seen.append((f"the result of {name}", norm))
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if isinstance(module, _ConvNd | nn.Linear):
+                hooks.enter_context(module.register_forward_hook(partial(record, name)))
+        output = example.run(model)
+    return seen + [(f"output {place}", tensor) for place, tensor in enumerate(tensors_in(output))]
+
+
+def _training_shapes(model: nn.Module, examples: list[Example]) -> list[list[torch.Size]]:
+    enter_training(model)
+    return [[tensor.shape for tensor in tensors_in(example.run(model))] for example in examples]
+
+
+def _relative_error(got: Tensor, wanted: Tensor) -> float:
+    got, wanted = (
+        tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64) for tensor in (got, wanted)
+    )
+    finite = wanted.isfinite()
+    if not torch.equal(got.isfinite(), finite):
+        return float("inf")
+    return float((got - wanted)[finite].norm() / wanted[finite].norm().clamp_min(1e-30))

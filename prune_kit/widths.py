@@ -1,0 +1,109 @@
+"""Choosing how many units each group keeps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+
+from prune_kit.costs import Cost
+from prune_kit.graph.groups import Graph, layer_name
+
+CLOSE_ENOUGH = 0.02  # of the dense cost; a wider gap below the budget is worth a longer search
+ROUNDING = 1 + 1e-12
+
+
+class Ladder:
+    """The widths that each group may take, as steps from `upper` down to `lower` units.
+
+    A group's steps are next to each other in the arrays, widest first.
+    """
+
+    def __init__(self, graph: Graph, round_to: int, min_channels: int, max_sparsity: Mapping[str, float]) -> None:
+        self.sizes = graph.sizes
+        per_unit = np.zeros_like(self.sizes)
+        for axis in graph.axes:
+            if axis.tensor in graph.weights:
+                for index, positions in graph.positions_per_unit(axis).items():
+                    per_unit[index] = math.gcd(per_unit[index], positions)
+        limits = {layer_name(name): limit for name, limit in max_sparsity.items()}
+        steps = []
+        self.minimum = self.sizes.copy()
+        for index, group in enumerate(graph.groups):
+            size, stride = len(group.units), round_to // math.gcd(round_to, per_unit[index])
+            limit = min(limits.get(layer, 1.0) for layer in group.layers)
+            fewest = max(math.ceil(min_channels / group.channels_per_unit), size - math.floor(size * limit * ROUNDING))
+            rungs = [size, *range((size - 1) // stride * stride, fewest - 1, -stride)]
+            steps += [(index, upper, lower) for upper, lower in pairwise(rungs)]
+            self.minimum[index] = rungs[-1]
+        self.group, self.upper, self.lower = np.array(steps, dtype=np.int64).reshape(-1, 3).T
+
+    def evenly(self, floor: np.ndarray | int = 0) -> np.ndarray:
+        """An order of steps in which all groups close the same share of their distance to `floor`."""
+        return (self.sizes[self.group] - (self.upper + self.lower) / 2) / np.maximum(self.sizes - floor, 1)[self.group]
+
+    def part_way(self, final: np.ndarray, progress: float) -> np.ndarray:
+        """The allowed widths nearest to `progress` of the way down to `final`."""
+        taken = (self.lower >= final[self.group]) & (self.evenly(final) <= progress)
+        kept = self.sizes.copy()
+        np.minimum.at(kept, self.group[taken], self.lower[taken])
+        return final if progress >= 1 else kept
+
+    def rising(self, priority: np.ndarray) -> np.ndarray:
+        """Undo any dips that rounding left along a group's steps."""
+        runs = np.split(priority, np.flatnonzero(np.diff(self.group)) + 1)
+        return np.concatenate([np.maximum.accumulate(run) for run in runs])
+
+    def choose(self, cost: Cost, budget: float, priority: np.ndarray, start: np.ndarray) -> np.ndarray:
+        """Go down from `start`, lowest priority first, to land as little under `budget` as the steps allow.
+
+        Priorities must not fall along a group's steps. An impossible budget gives the minimum.
+        """
+        budget *= ROUNDING
+        best = self._descend(cost, budget, priority, start)
+        wanted = budget - CLOSE_ENOUGH * cost.total(self.sizes)
+        if cost.total(best) >= wanted:
+            return best
+        # Steps are coarse here. Pin one group at another width, nearest first, and let the others make up for it.
+        pins = {*zip(self.group, self.upper), *zip(self.group, self.lower)}
+        for group, width in sorted(pins, key=lambda pin: (abs(pin[1] - best[pin[0]]) / self.sizes[pin[0]], pin))[:64]:
+            pinned = start.copy()
+            pinned[group] = min(width, start[group])
+            other = self._descend(cost, budget, priority, pinned, skip=group)
+            if cost.total(best) < cost.total(other) <= budget:
+                best = other
+            if cost.total(best) >= wanted:
+                break
+        return best
+
+    def _descend(
+        self, cost: Cost, budget: float, priority: np.ndarray, start: np.ndarray, skip: int = -1
+    ) -> np.ndarray:
+        free = np.flatnonzero((self.lower < start[self.group]) & (self.group != skip))
+        order = free[np.argsort(priority[free], kind="stable")]
+        groups = self.group[order]
+        drops = np.minimum(self.upper[order], start[groups]) - self.lower[order]
+
+        def after(count: int) -> np.ndarray:
+            return start - np.bincount(groups[:count], drops[:count], len(start)).astype(np.int64)
+
+        low, high = 0, len(order)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if cost.total(after(middle)) <= budget else (middle + 1, high)
+
+        # The last step overshoots. Undo the latest steps that still fit, each only while it is its group's last.
+        kept, groups, drops, lowers = after(low), groups[:low], drops[:low], self.lower[order[:low]]
+        undoable = np.ones(low, dtype=bool)
+        while True:
+            fits = cost.marginal(kept)[groups] * drops <= budget - cost.total(kept)
+            candidates = np.flatnonzero(undoable & fits & (lowers == kept[groups]))
+            if not len(candidates):
+                return kept
+            step = candidates[-1]
+            undoable[step] = False
+            kept[groups[step]] += drops[step]
+            if cost.total(kept) > budget:
+                kept[groups[step]] -= drops[step]
