@@ -1,0 +1,1 @@
+"""Show what pruning did: a before/after table, figures and an HTML page."""

@@ -1,0 +1,69 @@
+"""The before/after table that ends every run."""
+
+import io
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.benchmark import Timer
+
+from prune_kit.copying import device_of, sandbox, scratch_copy
+from prune_kit.costs import count_macs
+from prune_kit.example import Example
+from prune_kit.graph.call import tensors_in
+from prune_kit.reporting.text import columns, count
+
+_TIMING_SECONDS = 0.2
+_ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "params": ("Parameters", count),
+    "macs": ("MACs", count),
+    "file_bytes": ("File size", lambda size: count(size, "B")),
+    "latency": ("Latency", lambda seconds: f"{seconds * 1e3:.2f} ms"),
+}
+
+
+def measure(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The figures of one column. They come from a copy, so `model` and the random state stay as they are."""
+    example = Example.of(args, kwargs)
+    model = scratch_copy(model)
+    device = device_of(model)
+    saved = io.BytesIO()
+    torch.save(model.state_dict(), saved)
+    inputs, keywords = example.inputs_for(model)
+    timer = Timer(
+        "run()", globals={"run": lambda: example.call(model, *inputs, **keywords)}, num_threads=torch.get_num_threads()
+    )
+    with sandbox(device):
+        latency = timer.blocked_autorange(min_run_time=_TIMING_SECONDS).median
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+    shapes = ["×".join(map(str, tensor.shape)) for tensor in tensors_in((inputs, keywords))][:1]
+    return {
+        "params": sum(parameter.numel() for parameter in model.parameters()),
+        "macs": count_macs(model, example),
+        "file_bytes": saved.tell(),
+        "latency": latency,
+        "setting": ", ".join([f"eager PyTorch on {hardware}", *(f"input {shape}" for shape in shapes)]),
+    }
+
+
+def format_table(
+    before: Mapping[str, Any],
+    after: Mapping[str, Any],
+    metric_name: str | None = None,
+    metric_before: float | None = None,
+    metric_after: float | None = None,
+) -> str:
+    """`before` and `after` come from `measure`."""
+    rows = [("", "Before", "After", "Change")]
+    for key, (label, show) in _ROWS.items():
+        change = f"{after[key] / before[key]:.2f}×" if before[key] else ""
+        rows.append((label, show(before[key]), show(after[key]), change))
+    if metric_name is not None:
+        shown = ["-" if value is None else f"{value:.4f}" for value in (metric_before, metric_after)]
+        change = "" if metric_before is None or metric_after is None else f"{metric_after - metric_before:+.4f}"
+        rows.append((metric_name, shown[0], shown[1], change))
+    lines = [columns(rows, "<>>>"), f"Latency: median, {after['setting']}."]
+    if after["params"] == before["params"]:
+        lines.append("No layer changed shape: zeros alone make a model neither smaller nor faster.")
+    return "\n".join(lines)
