@@ -1,6 +1,8 @@
 """Numbers and tables as plain text."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 def count(value: float, unit: str = "") -> str:
@@ -15,3 +17,26 @@ def columns(rows: Sequence[Sequence[str]], align: str) -> str:
     widths = [max(len(cell) for cell in column) for column in zip(*rows)]
     lines = ("   ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)) for row in rows)
     return "\n".join(line.rstrip() for line in lines)
+
+
+def format_groups(summary: Mapping[str, Any]) -> str:
+    rows: list[Sequence[str]] = [("Group", "Layers", "Channels", "Minimum", "MACs", "Parameters")]
+    for group in summary["groups"]:
+        sizes = (len(group["layers"]), group["width"], group["minimum"])
+        rows.append((group["name"], *map(str, sizes), f"{group['macs_share']:.1%}", f"{group['params_share']:.1%}"))
+    lines = [columns(rows, "<>>>>>"), "A layer counts for both its input and its output group, so shares overlap.", ""]
+    if protected := [(group["name"], str(group["width"]), group["reason"]) for group in summary["protected"]]:
+        lines += [columns([("Protected", "Channels", "Reason"), *protected], "<><"), ""]
+    totals = [("", "Dense", "Minimum", "Reachable")]
+    for label, key in (("MACs", "macs"), ("Parameters", "params")):
+        dense, minimum = summary[key]["dense"], summary[key]["minimum"]
+        reachable = math.ceil(minimum / max(dense, 1) * 1e4) / 1e4
+        totals.append((label, count(dense), count(minimum), f"keep_{key}={reachable:.4f}"))
+    return "\n".join([*lines, columns(totals, "<>>>")])
+
+
+def format_sensitivity(result: Mapping[str, Any]) -> str:
+    rows = [("Group", *(f"{fraction:.0%} removed" for fraction in result["fractions"]))]
+    rows += [(group["name"], *(f"{value:.4f}" for value in group["values"])) for group in result["groups"]]
+    table = columns(rows, "<" + ">" * len(result["fractions"]))
+    return f"{table}\n{result['metric']} with nothing removed: {result['baseline']:.4f}"

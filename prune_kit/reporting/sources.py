@@ -1,0 +1,53 @@
+"""Gather what the page shows from a pruner, a callback or a checkpoint."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from prune_kit.checkpoints import CALLBACK_KEY, check_format, read
+from prune_kit.extras import require
+from prune_kit.files import atomic_write
+from prune_kit.layers import pair_sums
+from prune_kit.naming import plain_name
+from prune_kit.pruner import Pruner
+from prune_kit.reporting.page import render
+
+_Run = tuple[Mapping[str, Any], Mapping[str, Tensor], Sequence[Mapping[str, Any]]]
+
+
+def report(source: Any, path: str | os.PathLike[str], *, title: str = "Pruning report") -> None:
+    """Write a self-contained HTML page about a Pruner, a PruningCallback, or a checkpoint that the callback wrote."""
+    require("plot", "The HTML report")
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"The report's name must end in .html; got {path}.")
+    page = render(title, *(_from_checkpoint(source) if isinstance(source, str | os.PathLike) else _from_live(source)))
+    with atomic_write(path) as temporary:
+        temporary.write_text(page, encoding="utf-8")
+
+
+def _from_live(source: Any) -> _Run:
+    pruner = getattr(source, "pruner", source)
+    if not isinstance(pruner, Pruner):
+        raise TypeError(
+            f"report takes a Pruner, a PruningCallback that has run, or a checkpoint path; got {type(source).__name__}."
+        )
+    return pruner.summary(), pruner.filter_sums, getattr(source, "history", [])
+
+
+def _from_checkpoint(path: str | os.PathLike[str]) -> _Run:
+    checkpoint = read(path)
+    state = checkpoint.get("callbacks", {}).get(CALLBACK_KEY)
+    if not state or not state.get("summary"):
+        raise ValueError(
+            f"{path} records no pruning run. Give a .ckpt file written while training with PruningCallback."
+        )
+    check_format(state, str(path))
+    tensors = {plain_name(name): tensor for name, tensor in checkpoint["state_dict"].items()}
+    keys = {
+        layer["name"]: f"{state['module']}.{layer['name']}.weight".lstrip(".") for layer in state["summary"]["layers"]
+    }
+    weights = {name: tensors[key] for name, key in keys.items() if key in tensors}
+    return state["summary"], dict(zip(weights, pair_sums(list(weights.values())) if weights else ())), state["history"]
