@@ -88,6 +88,7 @@ def _widths(layer: _ConvNd | nn.Linear) -> tuple[int, int]:
 def _trace_training(tracer: Tracer, example: Example) -> tuple[list[Example], str | None]:
     """Add the paths that only training takes. Returns the calls that ran, and why none did."""
     enter_training(tracer.model)
+    reached = set(tracer.channels.owned)
     ran, failure = [], None
     for call in filter(None, (example, example.training)):
         try:
@@ -95,7 +96,14 @@ def _trace_training(tracer: Tracer, example: Example) -> tuple[list[Example], st
             ran.append(call)
         except Exception as error:  # a detector, for one, wants targets in training mode
             failure = first_line(error)
-    return ran, None if ran else failure
+    if ran:
+        return ran, None
+    for name in sorted(tracer.channels.owned.keys() - reached):
+        for ids in tracer.channels.owned[name].values():
+            tracer.channels.protect(
+                ids, f"{name} is used in training, which could not be traced to its end ({failure})"
+            )
+    return ran, failure
 
 
 def _protect_possible_inputs(tracer: Tracer, unreached: dict[str, _ConvNd | nn.Linear], failure: str) -> None:

@@ -71,16 +71,26 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
                     "If you trust the file, allow that class with torch.serialization.safe_globals."
                 ) from error
             raise ValueError(f"{path} is truncated, damaged or no PyTorch file.") from error
+    if isinstance(contents, dict) and contents and all(isinstance(value, Tensor) for value in contents.values()):
+        return _at_full_size(contents)
     if not isinstance(contents, dict) or "state_dict" not in contents:
-        raise ValueError(f"{path} is neither a file from prune_kit.save nor a Lightning checkpoint.")
+        raise ValueError(f"{path} is neither a file from prune_kit.save, a Lightning checkpoint nor a state_dict.")
     return contents
+
+
+def _at_full_size(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """A state_dict as `save` would have written it for a model that was never shrunk."""
+    state = {plain_name(name): value for name, value in state_dict.items()}
+    shapes = {name: list(value.shape) for name, value in state.items() if isinstance(value, Tensor)}
+    empty: dict[str, Any] = {"other_buffers": {}, "groups": {}}
+    return empty | {"format_version": FORMAT_VERSION, "state_dict": state, "dense_shapes": shapes}
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
     """Turn a freshly built full-size `model` into the pruned one in `path`, and return it.
 
-    `path` is a file from `save` or a Lightning checkpoint; `model` is the LightningModule or the network inside it.
-    On any error, `model` stays as it was.
+    `path` is a file from `save`, a Lightning checkpoint or a full-size state_dict. `model` is the LightningModule or
+    the network inside it. On any error, `model` stays as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -110,8 +120,8 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
 
 def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str, Any], Cuts, str]:
     """The checkpoint as `save` would have written its shrunk model, its cuts, and the pruned network's prefix."""
-    state = {plain_name(name): value for name, value in checkpoint["state_dict"].items()}
-    shapes = {name: list(value.shape) for name, value in state.items() if isinstance(value, Tensor)}
+    saved = _at_full_size(checkpoint["state_dict"])
+    state, shapes = saved["state_dict"], saved["dense_shapes"]
     callback = checkpoint.get("callbacks", {}).get(CALLBACK_KEY) or {}
     cuts, prefix = Cuts({}, {}), ""
     if callback:
@@ -125,7 +135,7 @@ def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str,
         shapes |= {prefix + name: shape for name, shape in pruner["dense_shapes"].items()}
         if not pruner["shrunk"]:
             state |= {name: cuts.cut(name, state[name]) for name in cuts.kept if name in state}
-    return {"state_dict": state, "other_buffers": {}, "dense_shapes": shapes, "groups": cuts.groups}, cuts, prefix
+    return saved | {"groups": cuts.groups}, cuts, prefix
 
 
 def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:

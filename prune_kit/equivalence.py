@@ -38,33 +38,27 @@ def shrink_fault(
     model: nn.Module, graph: Graph, keep: np.ndarray, example: Example, training: list[Example]
 ) -> str | None:
     """What goes wrong when all but the units in `keep` are removed from `model`, or None if nothing does."""
-    device = device_of(model)
-    fault = _fault(model, graph, keep, example, training, device, torch.float32)
-    if not isinstance(fault, Mismatch):
-        return fault
-    # Rounding (TF32, a top-k over near ties) can be told from a real fault by a more exact run.
-    for where, dtype in dict.fromkeys([(device, torch.float64), (torch.device("cpu"), torch.float32)]):
+    device, fault = device_of(model), None
+    # Rounding (TF32, a top-k over near ties) is told from a real fault by a second, more exact run.
+    settings = [(device, torch.float32), (device, torch.float64), (torch.device("cpu"), torch.float32)]
+    for where, dtype in dict.fromkeys(settings):
         try:
-            return _fault(model, graph, keep, example, training, where, dtype)
+            found = _fault(scratch_copy(model).to(where, dtype), graph, keep, example, training)
         except (RuntimeError, TypeError):  # the unshrunk model itself cannot run that way
             continue
-    return fault
+        if fault or not isinstance(found, Mismatch):
+            return found
+        fault = found
+    return fault or _fault(scratch_copy(model), graph, keep, example, training)  # its code insists on a half dtype
 
 
 class Mismatch(str):
     """A fault in the values, which rounding might explain."""
 
 
-def _fault(
-    model: nn.Module,
-    graph: Graph,
-    keep: np.ndarray,
-    example: Example,
-    training: list[Example],
-    device: torch.device,
-    dtype: torch.dtype,
-) -> str | None:
-    trial = scratch_copy(model).to(device, dtype)
+def _fault(trial: nn.Module, graph: Graph, keep: np.ndarray, example: Example, training: list[Example]) -> str | None:
+    coarsest = max(torch.finfo(weight.dtype).eps for weight in trial.parameters() if weight.is_floating_point())
+    tolerance = max(TOLERANCE, 4 * coarsest)
     ChannelMasks(graph).apply_once(named_tensors(trial), keep)
     masked = scratch_copy(trial)  # a forward may change a model's state, so each runs once
     expected, expected_training = _observe(masked, example), _training_shapes(masked, training)
@@ -80,7 +74,7 @@ def _fault(
     for (name, got), (_, wanted) in zip(actual, expected):
         if got.shape != wanted.shape:
             return Mismatch(f"{name} has shape {list(got.shape)} instead of {list(wanted.shape)}")
-        if not (distance := _relative_error(got, wanted)) <= TOLERANCE:
+        if not (distance := _relative_error(got, wanted)) <= tolerance:
             return Mismatch(f"{name} differs from the masked model's (relative error {distance:.1e})")
     return None
 

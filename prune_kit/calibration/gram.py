@@ -11,7 +11,7 @@ from prune_kit.layers import Layer
 
 # A Gram matrix has the square of this many entries. Wider layers go by L1, and are not refitted.
 MOST_INPUTS = 10_000
-DAMPING = 1e-3
+DAMPING = 1e-4
 # With few rows for each unknown, a fit follows noise. This much more damping applies at one row each.
 SCARCITY_DAMPING = 0.1
 
@@ -41,7 +41,7 @@ class Gram:
                 f"Layer {layer!r} meets NaN or infinite values on the calibration data. Nothing was pruned."
             )
         diagonal = self.inputs.diagonal(dim1=1, dim2=2)
-        strength = DAMPING + SCARCITY_DAMPING * min(diagonal.shape[1] / self.rows, 10)
+        strength = DAMPING + SCARCITY_DAMPING * min(diagonal.shape[1] / self.rows, 2) ** 2
         return strength * (diagonal + 0.1 * diagonal.mean()) + 1e-12
 
 

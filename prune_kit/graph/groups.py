@@ -14,6 +14,7 @@ import numpy as np
 from prune_kit.graph.channels import Channels, Ids, WeightUse
 
 FIXED = -1
+UNREAD = "no traced layer reads them, so code that was not traced may"
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,12 @@ def build_graph(channels: Channels) -> Graph:
     keys = np.random.default_rng(0).integers(2**62, size=len(owned))
     for key, (_, _, ids) in zip(keys, owned):
         np.add.at(signature, ids, key)
-    reasons = list(dict.fromkeys(reason for _, reason in channels.protections))
+    reasons = [UNREAD, *dict.fromkeys(reason for _, reason in channels.protections)]
     number = {reason: index for index, reason in enumerate(reasons)}
-    reason_of = np.full(channels.count, FIXED)
+    reason_of = np.full(channels.count, number[UNREAD])
+    for name, axis, ids in owned:
+        if (use := channels.weights.get(name)) and axis != use.output_axis:
+            reason_of[ids] = FIXED
     for ids, reason in reversed(channels.protections):
         reason_of[root[ids]] = number[reason]
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -42,9 +42,15 @@ class Tracer(TorchFunctionMode):
         self._counter = FlopCounterMode(display=False) if count_macs else None
         with self._tracking_modules(), self._counter or ExitStack(), self:
             output = forward(self.model)
-        for tensor in tensors_in(output):
+        self._protect(tensors_in(output), "they are an output of the model")
+        for name, module in self.model.named_modules():
+            stored = (tensor for tensor in tensors_in(vars(module), depth=2) if tensor not in self.channels.names)
+            self._protect(stored, f"{name or 'the model'} stores them in an attribute, for code that was not traced")
+
+    def _protect(self, tensors: Iterator[Tensor], reason: str) -> None:
+        for tensor in tensors:
             for ids in self.channels.labels(tensor).values():
-                self.channels.protect(ids, "they are an output of the model")
+                self.channels.protect(ids, reason)
 
     @contextmanager
     def _tracking_modules(self) -> Iterator[None]:
