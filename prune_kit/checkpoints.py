@@ -158,7 +158,7 @@ def _fill(model: nn.Module, saved: Mapping[str, Any], cuts: Cuts, path: str) -> 
     values = saved["state_dict"] | saved["other_buffers"]
     values |= {name: cuts.cut(name, tensors[name]) for name in cuts.kept if name not in values and name in tensors}
     resized = {}
-    for name in tensors.keys() & values.keys():
+    for name in filter(values.__contains__, tensors):
         if (shape := tuple(saved["dense_shapes"].get(name, full[name]))) != full[name]:
             raise ValueError(
                 f"{path} holds another architecture: before pruning, its {name} had shape {list(shape)}, "
