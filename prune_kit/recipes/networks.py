@@ -14,7 +14,7 @@ def check_name(name: str, known: list[str], what: str) -> None:
         raise ValueError(f"{name!r} is not {what}. {hint}")
 
 
-def torchvision_model(name: str, weights: str | None, **kwargs: object) -> nn.Module:
+def torchvision_model(name: str, weights: str | None = None, **kwargs: object) -> nn.Module:
     """Any torchvision model. Nothing is downloaded unless `weights` names a pretrained set."""
     check_name(name, torchvision.models.list_models(), "a torchvision model")
     available = torchvision.models.get_model_weights(name).__members__

@@ -34,6 +34,7 @@ def _from_live(source: Any) -> _Run:
         raise TypeError(
             f"report takes a Pruner, a PruningCallback that has run, or a checkpoint path; got {type(source).__name__}."
         )
+    pruner.step(pruner.progress)  # prunes no further, but the sums are then those of the weights as they stand
     return pruner.summary(), pruner.filter_sums, getattr(source, "history", [])
 
 

@@ -1,17 +1,18 @@
 """The before/after table that ends every run."""
 
 import io
+import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.benchmark import Timer
 
 from prune_kit.copying import device_of, sandbox, scratch_copy
 from prune_kit.costs import count_macs
 from prune_kit.example import Example
 from prune_kit.graph.call import tensors_in
+from prune_kit.latency.probes import wall_seconds
 from prune_kit.reporting.text import columns, count
 
 _TIMING_SECONDS = 0.2
@@ -31,11 +32,8 @@ def measure(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
     saved = io.BytesIO()
     torch.save(model.state_dict(), saved)
     inputs, keywords = example.inputs_for(model)
-    timer = Timer(
-        "run()", globals={"run": lambda: example.call(model, *inputs, **keywords)}, num_threads=torch.get_num_threads()
-    )
     with sandbox(device):
-        latency = timer.blocked_autorange(min_run_time=_TIMING_SECONDS).median
+        latency = _median_seconds(lambda: example.call(model, *inputs, **keywords), device)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
     shapes = ["×".join(map(str, tensor.shape)) for tensor in tensors_in((inputs, keywords))][:1]
     return {
@@ -45,6 +43,13 @@ def measure(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
         "latency": latency,
         "setting": ", ".join([f"eager PyTorch on {hardware}", *(f"input {shape}" for shape in shapes)]),
     }
+
+
+def _median_seconds(run: Callable[[], object], device: torch.device) -> float:
+    times: list[float] = []
+    while len(times) < 4 or sum(times[1:]) < _TIMING_SECONDS:
+        times.append(wall_seconds(run, device))
+    return statistics.median(times[1:])  # the first call warms up
 
 
 def format_table(

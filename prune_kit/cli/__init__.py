@@ -1,0 +1,53 @@
+"""The `prune-kit` command."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from prune_kit.extras import require
+
+_VERBS = {
+    "fit": ("runs", "train and prune; with no options, a ResNet-18 on scikit-learn's digits"),
+    "validate": ("runs", "score a checkpoint or pruned model on the validation set"),
+    "test": ("runs", "score a checkpoint or pruned model on the test set"),
+    "inspect": ("verbs", "show a model's channel groups, their cost, and what is protected"),
+    "sensitivity": ("verbs", "prune one group at a time and score the result"),
+    "prune": ("verbs", "prune in one shot, with no training"),
+    "export": ("verbs", "write a model as ONNX or as a torch.export program"),
+    "report": ("verbs", "write an HTML page about a run"),
+}
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    args = list(sys.argv[1:] if args is None else args)
+    parser = argparse.ArgumentParser(
+        prog="prune-kit", description="Prune a PyTorch model to a budget.", epilog="Each command takes --help."
+    )
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="COMMAND")
+    for verb, (_, summary) in _VERBS.items():
+        verbs.add_parser(verb, help=summary)
+    verb = parser.parse_args(args[:1] or ["--help"]).verb
+    # As under `python -m`, class paths may name modules in the working folder. Last, so that they shadow nothing.
+    sys.path.append(os.getcwd())
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # between Lightning and PyTorch: nothing a user can act on
+    try:
+        require("cli", "The prune-kit command")
+        import_module(f"prune_kit.cli.{_VERBS[verb][0]}").run(verb, args[1:])
+    except _user_errors() as error:
+        if os.environ.get("PRUNE_KIT_DEBUG"):
+            raise
+        message = str(error)
+        if "in DataLoader worker" in message:
+            message = message.strip().splitlines()[-1]  # PyTorch puts the worker's traceback in the message
+        print(f"prune-kit: error: {message}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _user_errors() -> tuple[type[Exception], ...]:
+    from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+    return ValueError, TypeError, OSError, ImportError, MisconfigurationException

@@ -1,0 +1,104 @@
+"""Parse options and YAML as people type them, and report a mistake in one message."""
+
+import pkgutil
+import re
+from collections import Counter
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from jsonargparse import get_loader, set_loader
+from lightning.pytorch.cli import LightningArgumentParser
+
+# YAML 1.1 reads 2:4 as 124 (base 60) and 010 as 8 (octal).
+_MISREAD_AS_NUMBER = re.compile(r"\d+(:\d+)+|0\d+")
+
+# What jsonargparse says about each branch of an optional type buries the one line that matters.
+_UNION_DETAIL = re.compile(
+    r"\n *(?:(?:- )?Does not validate against|Subtypes:|Errors:|Given value type:|Given value: (?:[\[{]|N[a-zA-Z]+\()"
+    r"|- Expected a <class 'NoneType'>|Subclass types expect|- a (?:class path|dict with)|$).*",
+    re.MULTILINE,
+)
+
+
+def load_yaml(text: str) -> Any:
+    """jsonargparse's loader, which already takes 1e-3, made safe against YAML's silent misreadings."""
+    tree = yaml.compose(text, yaml.SafeLoader)
+    if isinstance(tree, yaml.CollectionNode):
+        _mend(tree, set())
+        text = yaml.serialize(tree)
+    return get_loader("yaml")(text)
+
+
+def load_file(path: Path) -> dict[str, Any]:
+    try:
+        config = load_yaml(path.read_text(encoding="utf-8"))
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} is not valid UTF-8 YAML: {error}") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} holds no `key: value` settings.")
+    return config
+
+
+def _mend(node: yaml.Node, seen: set[int]) -> None:
+    if id(node) in seen:
+        return
+    seen.add(id(node))
+    if isinstance(node, yaml.ScalarNode):
+        if node.style is None and _MISREAD_AS_NUMBER.fullmatch(node.value):
+            if ":" in node.value:
+                node.tag = "tag:yaml.org,2002:str"
+            else:
+                node.tag, node.value = "tag:yaml.org,2002:int", str(int(node.value))
+        return
+    children = node.value
+    if isinstance(node, yaml.MappingNode):
+        keys = Counter(str(key.value) for key, _ in node.value)
+        for key, _ in reversed(node.value):
+            if keys[str(key.value)] > 1:
+                raise yaml.YAMLError(f"{key.value!r} is set a second time on line {key.start_mark.line + 1}.")
+        children = [value for _, value in node.value]
+    for child in children:
+        _mend(child, seen)
+
+
+set_loader("prune_kit", load_yaml, exceptions=(yaml.YAMLError,))
+
+
+def import_callables(options: dict[str, Any]) -> dict[str, Any]:
+    """Pruning options with functions and layer types in the place of their import paths, which parse as plain text."""
+    found = {
+        key: _imported(options[key]) for key in ("criterion", "runtime", "schedule") if "." in str(options.get(key))
+    }
+    if ignore := options.get("ignore"):
+        patterns = ignore if isinstance(ignore, list) else [ignore]
+        found["ignore"] = [_imported(one) if str(one).startswith("torch.nn.") else one for one in patterns]
+    return options | found
+
+
+def _imported(value: Any) -> Any:
+    return import_path(value) if isinstance(value, str) else value
+
+
+def import_path(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ImportError(f"{path} can't be imported: {error}") from error
+
+
+class Parser(LightningArgumentParser):
+    """Raises ValueError where argparse would print pages of usage."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "parser_mode": "prune_kit"})
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        message = _UNION_DETAIL.sub("", message).replace('Parser key "', 'Option "')
+        if unknown := re.search(r"(?:does not accept option '|unrecognized arguments: --)([\w.]+)", message):
+            parser = getattr(ex, "subcommand_parser", None) or self
+            known = [action.dest for action in parser._actions]
+            if nearest := get_close_matches(unknown[1], known, n=1):
+                message += f". Did you mean {nearest[0]}?"
+        raise ValueError(re.sub(r"<class '([\w.]+)'>|typing\.Literal", r"\1", message)) from ex

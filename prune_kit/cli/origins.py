@@ -1,0 +1,85 @@
+"""Where a model and its data come from: a config, which may import code, or a checkpoint, which may not."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torchvision
+from jsonargparse import Namespace
+from lightning.pytorch import LightningDataModule
+from torch import nn
+
+from prune_kit import recipes
+from prune_kit.checkpoints import saved_state
+from prune_kit.cli.config import Parser
+from prune_kit.files import atomic_write
+
+CLASSIFIER = "prune_kit.recipes.ImageClassifier"
+DIGITS = "prune_kit.recipes.Digits"
+TORCHVISION = "torchvision.models."
+
+_RECIPES = {f"prune_kit.recipes.{name}": getattr(recipes, name) for name in recipes.__all__}
+# Lightning's own keys, so that checkpoints and our saved files are read alike.
+_KEYS = {"model": "hyper_parameters", "data": "datamodule_hyper_parameters"}
+
+Spec = dict[str, Any]
+"""{"class_path": ..., "init_args": {...}}"""
+
+
+def recorded_specs(contents: Mapping[str, Any]) -> dict[str, Spec]:
+    """The model and data that a file names, as far as they are our recipes or torchvision's models."""
+    specs = {}
+    for part, key in _KEYS.items():
+        recorded = contents.get(key) or {}
+        path = str(recorded.get("_class_path"))
+        arguments = {name: value for name, value in recorded.items() if not name.startswith("_")}
+        if path in _RECIPES:
+            known = inspect.signature(_RECIPES[path]).parameters.keys() - {"download"}
+            specs[part] = {"class_path": path, "init_args": {k: v for k, v in arguments.items() if k in known}}
+        elif part == "model" and path in [TORCHVISION + name for name in torchvision.models.list_models()]:
+            specs[part] = {"class_path": path, "init_args": arguments}
+    return specs
+
+
+def no_builtin_model(path: str) -> str:
+    return f"{path} names no built-in model, and a checkpoint is never allowed to import code."
+
+
+def save_with_origin(model: nn.Module, specs: Mapping[str, Spec | None], path: str | os.PathLike[str]) -> None:
+    """`prune_kit.save`, plus what the other commands need to rebuild a built-in model and data."""
+    contents = saved_state(model)
+    for part, spec in specs.items():
+        if spec and (spec["class_path"] in _RECIPES or spec["class_path"].startswith(TORCHVISION)):
+            contents[_KEYS[part]] = {"_class_path": spec["class_path"], **spec.get("init_args", {})}
+    with atomic_write(path) as temporary:
+        torch.save(contents, temporary)
+
+
+def parse_spec(base: type, key: str, value: Any, default: str) -> Spec:
+    """Check a config's `model` or `data` section, and spell it out in full."""
+    parser = _spec_parser(base, key)
+    parser.set_defaults({key: {"class_path": default}})
+    return parser.parse_object({key: value} if value else {})[key].as_dict()
+
+
+def instantiate(base: type, spec: Spec) -> Any:
+    parser = _spec_parser(base, "spec")
+    return parser.instantiate(parser.parse_object({"spec": spec})).spec
+
+
+def _spec_parser(base: type, key: str) -> Parser:
+    parser = Parser()
+    parser.add_argument(f"--{key}", type=base, sub_configs=True)
+    return parser
+
+
+def fit_to_data(model: Spec | Namespace, data: Spec | None) -> None:
+    """Fill in the classifier's class count and image shape, where they are left to the data."""
+    if model["class_path"] != CLASSIFIER or data is None:
+        return
+    if missing := [key for key in ("num_classes", "image_shape") if model["init_args"].get(key) is None]:
+        source = instantiate(LightningDataModule, data)
+        for key in missing:
+            model["init_args"][key] = getattr(source, key, None)

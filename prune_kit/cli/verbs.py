@@ -1,0 +1,210 @@
+"""The commands that train nothing. Each one's options are its function's keyword arguments."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from inspect import signature
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from tqdm import tqdm
+
+import prune_kit
+from prune_kit import reporting
+from prune_kit.callbacks import PruningCallback
+from prune_kit.cli import export as exporting
+from prune_kit.cli.config import Parser, import_callables
+from prune_kit.cli.origins import save_with_origin
+from prune_kit.cli.subject import Subject
+from prune_kit.extras import require
+from prune_kit.files import atomic_write
+from prune_kit.naming import nearest
+from prune_kit.options import Options, check_count
+from prune_kit.reporting.figures import sensitivity_figure
+from prune_kit.reporting.table import format_table, measure
+from prune_kit.reporting.text import format_groups, format_sensitivity
+from prune_kit.sensitivity import MaskedGroups
+
+_LIMITS = ("ignore", "round_to", "min_channels", "max_sparsity")
+
+
+def inspect(subject: Subject, options: dict[str, Any], *, json: bool = False) -> None:
+    """Show the channel groups, each one's share of the cost, what is protected, and the reachable minimum."""
+    summary = prune_kit.Pruner(subject.network, subject.example, sparsity=0.0, **options).summary()
+    print(dumps(summary, indent=2) if json else format_groups(summary))
+
+
+def sensitivity(
+    subject: Subject,
+    options: dict[str, Any],
+    *,
+    fractions: tuple[float, ...] = (0.25, 0.5, 0.75),
+    metric: str | None = None,
+    val_batches: int = 10,
+    plot: str | None = "sensitivity.png",
+    json: bool = False,
+) -> None:
+    """Prune one group at a time, and score the model on validation data.
+
+    Args:
+        fractions: The shares of each group's channels to remove.
+        metric: The logged metric to show. By default, the first that validation logs.
+        val_batches: How many validation batches to score each model on.
+        plot: The picture to write, or null for none.
+    """
+    check_count("val_batches", val_batches)
+    if not fractions:
+        raise ValueError("fractions needs at least one value.")
+    if plot is not None:
+        require("plot", "The plot, which --plot null leaves out,")
+        _check_output(plot, ".png", ".svg", ".pdf")
+    if not subject.has_loader("val_dataloader"):
+        raise ValueError("sensitivity needs validation data. Give a run's config as the model, or --data CLASS_PATH.")
+    trials = MaskedGroups(subject.network, subject.example, fractions, **options)
+    metric, baseline = _pick(subject.validate(subject.network, val_batches), metric)
+    groups: dict[str, dict[str, Any]] = {}
+    for name, removed, masked in tqdm(trials, desc="Sensitivity", unit="model"):
+        group = groups.setdefault(name, {"name": name, "removed": [], "values": []})
+        group["removed"].append(removed)
+        group["values"].append(subject.validate(masked, val_batches)[metric])
+    result = {"metric": metric, "baseline": baseline, "fractions": fractions, "groups": list(groups.values())}
+    print(dumps(result, indent=2) if json else format_sensitivity(result))
+    if plot is not None:
+        with atomic_write(plot) as temporary:
+            sensitivity_figure(result).savefig(temporary, dpi=150)
+        if not json:
+            print(f"Wrote {plot}")
+
+
+def prune(
+    subject: Subject,
+    options: dict[str, Any],
+    *,
+    output: str = "pruned.pt",
+    calibration_batches: int = 16,
+    metric: str | None = None,
+    val_batches: int | None = None,
+) -> None:
+    """Prune in one shot. Given data, refit the weights that stay on training batches, and score the result.
+
+    Args:
+        output: The file to write, for prune_kit.load and the other commands.
+        calibration_batches: How many training batches to refit on, or 0 for none.
+        metric: The logged metric to show. By default, the first that validation logs.
+        val_batches: How many validation batches to score on, or 0 for none. By default, all.
+    """
+    _check_output(output, ".pt", ".pth")
+    Options.parse(options)  # before the data is read
+    check_count("calibration_batches", calibration_batches, lowest=0)
+    scored = val_batches != 0 and subject.has_loader("val_dataloader")
+    score_before = score_after = None
+    if scored:
+        metric, score_before = _pick(subject.validate(subject.network, val_batches), metric)
+    calibrated = calibration_batches > 0 and subject.has_loader("train_dataloader")
+    batches = subject.training_batches(calibration_batches) if calibrated else None
+    small = prune_kit.prune(subject.network, subject.example, batches, **options)
+    save_with_origin(small, subject.specs, output)
+    if scored:
+        _, score_after = _pick(subject.validate(small, val_batches), metric)
+    before, after = (measure(network, subject.example) for network in (subject.network, small))
+    print(format_table(before, after, metric if scored else None, score_before, score_after))
+    if not subject.has_weights:
+        print("The model's weights are as its constructor made them. Load trained ones with --weights.")
+    if not calibrated:
+        print("The weights were not refitted, which costs accuracy: give --data, or fine-tune the result.")
+    print(f"Wrote {output}")
+
+
+def export(subject: Subject, *, output: str = "model.onnx", dynamic_batch: bool = True) -> None:
+    """Write the model for deployment, and check the file against it.
+
+    Args:
+        output: A .onnx file, checked in ONNX Runtime, or a .pt2 file for torch.export.load.
+        dynamic_batch: Let the file take any batch size.
+    """
+    _check_output(output, ".onnx", ".pt2")
+    error = exporting.write(subject.network, subject.example, Path(output), dynamic_batch)
+    print(f"Wrote {output}. Its output matches the model's to {error:.1e} (relative).")
+
+
+def report(checkpoint: str, *, output: str = "report.html", title: str | None = None) -> None:
+    """Write a self-contained HTML page about a run.
+
+    Args:
+        checkpoint: A checkpoint written with PruningCallback, or a run's folder for its newest checkpoint.
+        output: The page to write.
+        title: The page's heading. By default, the checkpoint's path.
+    """
+    path = Path(checkpoint).expanduser()
+    if path.is_dir():
+        if not (found := list(path.rglob("*.ckpt"))):
+            raise FileNotFoundError(f"{path} holds no .ckpt file.")
+        path = max(found, key=lambda file: file.stat().st_mtime)
+    reporting.report(path, output, title=title or str(path))
+    print(f"Wrote {output}")
+
+
+_VERBS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "inspect": (inspect, _LIMITS),
+    "sensitivity": (sensitivity, ("criterion", "ignore")),
+    "prune": (prune, tuple(signature(Options).parameters)),
+    "export": (export, ()),
+    "report": (report, ()),
+}
+
+
+def run(verb: str, args: list[str]) -> None:
+    function, option_names = _VERBS[verb]
+    needs_model = "subject" in signature(function).parameters
+    parser = Parser(prog=f"prune-kit {verb}", description=function.__doc__.splitlines()[0])
+    own = parser.add_function_arguments(
+        function, as_positional=True, as_group=False, skip={"subject", "options", "json"}
+    )
+    if "json" in signature(function).parameters:
+        parser.add_argument("--json", action="store_true", help="Print JSON.")
+        own.append("json")
+    if needs_model:
+        model_keys = parser.add_class_arguments(Subject, as_positional=True, skip={"data"}, instantiate=False)
+        parser.add_argument("--data", type=LightningDataModule | None, help="By default, the data that MODEL names.")
+    if option_names:
+        skipped = signature(PruningCallback).parameters.keys() - option_names
+        parser.add_class_arguments(PruningCallback, skip=skipped, instantiate=False, as_group=False)
+    given = parser.parse_args(args).as_dict()
+    keywords = {key: given[key] for key in own}
+    torch.manual_seed(0)
+    with _quiet_lightning():
+        if needs_model:
+            keywords["subject"] = Subject(data=given["data"], **{key: given[key] for key in model_keys})
+        if option_names:
+            keywords["options"] = import_callables({key: given[key] for key in option_names})
+        function(**keywords)
+
+
+def _pick(metrics: Mapping[str, float], name: str | None) -> tuple[str, float]:
+    if not metrics:
+        raise ValueError("The model's validation_step logs no metric.")
+    name = name or next(iter(metrics))
+    if name not in metrics:
+        raise ValueError(f"Validation logs no metric {name!r}. Nearest: {nearest(name, metrics)}.")
+    return name, metrics[name]
+
+
+def _check_output(path: str, *suffixes: str) -> None:
+    if Path(path).suffix not in suffixes:
+        raise ValueError(f"The name of the file to write must end in {' or '.join(suffixes)}; got {path}.")
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Each validation builds a Trainer, whose greetings and hints would bury the result."""
+    logging.disable(logging.INFO)
+    try:
+        with warnings.catch_warnings(action="ignore", category=PossibleUserWarning):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

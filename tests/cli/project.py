@@ -1,0 +1,75 @@
+"""Someone else's project: a module, its data and a plain network, which the command reaches by class path."""
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningDataModule, LightningModule
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def network(width=32):
+    return nn.Sequential(
+        nn.Conv2d(4, width, 3, padding=1),
+        nn.BatchNorm2d(width),
+        nn.ReLU(),
+        nn.Conv2d(width, width, 3, padding=1),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(width, 4),
+    )
+
+
+class Module(LightningModule):
+    def __init__(self, width: int = 32, lr: float = 0.02):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = network(width)
+
+    def forward(self, images):
+        return self.net(images)
+
+    def training_step(self, batch):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch):
+        self.log("val_loss", F.cross_entropy(self(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.hparams.lr)
+
+
+def samples():
+    """The label is the brightest channel."""
+    labels = torch.arange(64) % 4
+    noise = torch.randn(64, 4, 6, 6, generator=torch.Generator().manual_seed(0))
+    return noise + F.one_hot(labels)[:, :, None, None], labels
+
+
+class Data(LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(*samples()), 16)
+
+    def val_dataloader(self):
+        return self.train_dataloader()
+
+
+class ModuleWithData(Module):
+    def train_dataloader(self):
+        return Data().train_dataloader()
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+        self.example_input_array = {"images": torch.randn(1, 4, 6, 6), "offset": torch.randn(1, 4)}
+
+    def forward(self, images, offset):
+        logits = self.net(images) + offset
+        return {"logits": logits, "best": logits.amax(1)}
+
+
+class Branching(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs if inputs.sum() > 0 else -inputs)

@@ -1,0 +1,182 @@
+import json
+import sys
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
+
+import prune_kit
+from tests.cli import project
+
+NETWORK = "tests.cli.project.network --input_shape [1,4,6,6]"
+MODULE = "tests.cli.project.Module --data tests.cli.project.Data"
+
+
+def macs(model, *shape):
+    with FlopCounterMode(display=False) as counter:
+        model.eval()(torch.randn(shape))
+    return counter.get_total_flops() // 2
+
+
+def row(table, label):
+    return next(line for line in table.splitlines() if line.startswith(label)).removeprefix(label).split()
+
+
+def test_inspect_shows_groups_protection_and_a_minimum_that_is_reachable(command):
+    text = command(f"inspect {NETWORK}")
+    assert row(text, "0 ")[:2] == ["1", "32"]
+    assert "output" in row(text, "7 ")
+    target, value = row(text, "MACs")[-1].split("=")
+    command(f"prune {NETWORK} --{target} {value}")
+    assert "out of reach" in command(f"prune {NETWORK} --{target} {float(value) - 0.0001}", fails=True)
+
+
+@pytest.mark.parametrize("ignore", ["0", "[0*]", "torch.nn.BatchNorm2d"])
+def test_inspect_gives_json_and_takes_ignore(command, ignore):
+    summary = json.loads(command(f"inspect {NETWORK} --ignore {ignore} --json"))
+    assert summary["macs"]["dense"] == macs(project.network(), 1, 4, 6, 6)
+    assert [group["name"] for group in summary["groups"]] == ["3"]
+
+
+def test_a_pruned_torchvision_model_loads_and_needs_no_flags_afterwards(command):
+    table = command("prune squeezenet1_1 --init_args '{num_classes: 7}' --keep_macs 0.5 --input_shape [1,3,64,64]")
+    dense = macs(torchvision.models.squeezenet1_1(num_classes=7), 1, 3, 64, 64)
+    small = macs(prune_kit.load(torchvision.models.squeezenet1_1(num_classes=7), "pruned.pt"), 1, 3, 64, 64)
+    assert 0.45 < small / dense <= 0.5
+    assert row(table, "MACs")[-1] == f"{small / dense:.2f}×"
+    assert "Load trained ones with --weights" in table
+    assert json.loads(command("inspect pruned.pt --input_shape [1,3,64,64] --json"))["macs"]["dense"] == small
+
+
+def test_prune_refits_on_the_training_loader_and_scores_both_models(command):
+    dense = project.Module().eval()
+    torch.save(dense.state_dict(), "dense.pth")
+    images, labels = project.samples()
+    distances = []
+    for batches in (0, 4):
+        table = command(f"prune {MODULE} --weights dense.pth --keep_macs 0.4 --calibration_batches {batches}")
+        small = prune_kit.load(project.Module(), "pruned.pt").eval()
+        losses = [F.cross_entropy(model(images), labels).item() for model in (dense, small)]
+        assert [float(cell) for cell in row(table, "val_loss")[:2]] == pytest.approx(losses, abs=1e-4)
+        distances.append(F.mse_loss(small(images), dense(images)))
+    assert distances[1] < distances[0] / 2
+
+
+def test_prune_takes_a_timing_function_for_speedup(command):
+    command(f"prune {NETWORK} --speedup 2 --round_to 1 --runtime tests.cli.test_verbs.seconds_by_macs")
+    small = prune_kit.load(project.network(), "pruned.pt")
+    assert 0.97 * 2 <= seconds_by_macs(project.network()) / seconds_by_macs(small) <= 1.1 * 2
+
+
+def seconds_by_macs(model, *_, **__) -> float:
+    return macs(model, 1, 4, 6, 6) * 1e-9
+
+
+def test_sensitivity_finds_the_group_that_does_not_matter(command):
+    model = project.network().eval()
+    with torch.no_grad():
+        model[3].weight[16:] = model[3].bias[16:] = model[7].weight[:, 16:] = 0
+        model[7].weight *= 50
+    module = project.Module()
+    module.net = model
+    prune_kit.save(module, "dense.pt")
+    result = json.loads(command(f"sensitivity {MODULE} --weights dense.pt --module net --fractions [0.5,0.9] --json"))
+    images, labels = project.samples()
+    assert result["baseline"] == pytest.approx(F.cross_entropy(model(images), labels).item())
+    unchanged = {g["name"]: [v == pytest.approx(result["baseline"]) for v in g["values"]] for g in result["groups"]}
+    assert unchanged == {"0": [False, False], "3": [True, False]}
+    assert Image.open("sensitivity.png").format == "PNG"
+
+
+def test_sensitivity_scores_a_plain_network_by_accuracy(command):
+    text = command("sensitivity tests.cli.project.network --data tests.cli.project.Data --plot null")
+    assert len(row(text, "3 ")) == 3
+    assert "val_acc with nothing removed" in text
+
+
+def test_exported_files_are_the_small_model_at_any_batch_size(command):
+    command(f"prune {NETWORK} --keep_params 0.3")
+    small = prune_kit.load(project.network(), "pruned.pt").eval()
+    images = torch.randn(5, 4, 6, 6)
+    command(f"export {NETWORK} --weights pruned.pt --output out/small.onnx")
+    command(f"export {NETWORK} --weights pruned.pt --output out/small.pt2")
+
+    assert sorted(path.name for path in Path("out").iterdir()) == ["small.onnx", "small.pt2"]
+    shapes = {tuple(tensor.dims) for tensor in onnx.load("out/small.onnx").graph.initializer if len(tensor.dims) == 4}
+    assert shapes == {small[0].weight.shape, small[3].weight.shape}
+    session = onnxruntime.InferenceSession("out/small.onnx", providers=["CPUExecutionProvider"])
+    (logits,) = session.run(None, {session.get_inputs()[0].name: images.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), small(images))
+    torch.testing.assert_close(torch.export.load("out/small.pt2").module()(images), small(images))
+
+
+def test_export_takes_keyword_inputs_and_nested_outputs(command):
+    command("export tests.cli.project.TwoInputs")
+    assert [value.name for value in onnx.load("model.onnx").graph.input] == ["images", "offset"]
+
+
+def test_an_export_that_disagrees_leaves_the_old_file(command, monkeypatch):
+    Path("model.pt2").write_text("old")
+    other = torch.export.export(project.network(8).eval(), (torch.randn(1, 4, 6, 6),))
+    monkeypatch.setattr(torch.export, "load", lambda _: other)
+    assert "differs" in command(f"export {NETWORK} --output model.pt2 --dynamic_batch false", fails=True)
+    assert Path("model.pt2").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("inspect resnet-50", "Did you mean resnet50"),
+        ("inspect no_such.Model", "No module named 'no_such'"),
+        ("inspect missing.ckpt", "missing.ckpt"),
+        ("inspect tests.cli.project.network", "--input_shape"),
+        (f"inspect {NETWORK} --device gpu", "'gpu' can't be used"),
+        (f"inspect {MODULE} --module nett", "Nearest: 'net'"),
+        (f"prune {NETWORK}", "exactly one target"),
+        (f"prune {NETWORK} --keep_macs 50", "write 0.5"),
+        (f"prune {NETWORK} --keep_mac 0.5", "Did you mean keep_macs"),
+        (f"prune {NETWORK} --keep_macs 0.5 --output small.onnx", "must end in .pt"),
+        (f"sensitivity {NETWORK}", "needs validation data"),
+        (f"sensitivity {MODULE} --metric loss", "Nearest: 'val_loss'"),
+        (f"export {NETWORK} --output model.engine", ".onnx or .pt2"),
+        (
+            "export tests.cli.project.Branching --init_args '{in_features: 2, out_features: 2}' --input_shape [1,2]",
+            "can't trace",
+        ),
+        ("report .", "no .ckpt file"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_writes_nothing(command, line, cause):
+    assert cause in command(line, fails=True)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("module", "line", "extra"),
+    [
+        ("jsonargparse", "fit", "cli"),
+        ("sklearn", "fit", "demo"),
+        ("onnxruntime", f"export {NETWORK}", "onnx"),
+        ("matplotlib", "report run.ckpt", "plot"),
+    ],
+)
+def test_a_missing_extra_names_its_install_command(command, monkeypatch, module, line, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f'pip install ".[{extra}]"' in command(line, fails=True)
+
+
+def test_a_checkpoint_cannot_import_code(command):
+    Path("marker_module.py").write_text("open('imported', 'w').close()")
+    recorded = {"_class_path": "marker_module.Model", "_instantiator": "marker_module.build"}
+    contents = {"state_dict": project.Module().state_dict(), "pytorch-lightning_version": "2.6.0"}
+    torch.save(contents | {"hyper_parameters": recorded, "datamodule_hyper_parameters": recorded}, "run.ckpt")
+    assert "never allowed to import code" in command("inspect run.ckpt", fails=True)
+    assert "never allowed to import code" in command("validate --ckpt_path run.ckpt", fails=True)
+    assert "val_loss" in command(f"validate --model {MODULE} --ckpt_path run.ckpt")
+    assert not Path("imported").exists()
