@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from prune_kit.copying import device_of
 from prune_kit.example import Example
@@ -15,6 +16,7 @@ from prune_kit.graph.call import tensors_in
 
 # The data is read once for each layer, and a fit gains nothing from more.
 MOST_SAMPLES = 4096
+MOST_BYTES_REMEMBERED = 2**30
 
 
 class Batches:
@@ -30,29 +32,52 @@ class Batches:
         self._source, self._example, self.reference = source, example, reference.float()
         self.device = device_of(reference)
         self.outside = example.outside
-        if isinstance(source, Iterator):  # it can be read only once
-            self._source = list(self.calls())
+        self._remembered = self._remember()
 
     def calls(self, most_samples: int = MOST_SAMPLES) -> Iterator[Example]:
         samples = 0
+        for call in self._remembered or self._read():
+            yield call
+            samples += _samples_in(call)
+            if samples >= most_samples:
+                return
+
+    def _remember(self) -> list[Example]:
+        """Check the data, and keep it unless it is large and can be read again: decoding images is slow."""
+        in_memory, calls, size = isinstance(self._source, Sequence), [], 0
+        for call in self._read():
+            tensors = list(tensors_in((call.args, call.kwargs)))
+            if not all(tensor.isfinite().all() for tensor in tensors):
+                raise ValueError("A calibration batch holds NaN or infinite values. Nothing was pruned.")
+            if not in_memory:
+                size += sum(tensor.nbytes for tensor in tensors)
+                if size > MOST_BYTES_REMEMBERED and not isinstance(self._source, Iterator):
+                    return []
+                # A copy, since a loader may reuse its buffers.
+                args, kwargs = tree_map_only(Tensor, lambda t: t.to("cpu", copy=True), (call.args, dict(call.kwargs)))
+                call = dataclasses.replace(call, args=args, kwargs=kwargs)
+            calls.append(call)
+        if not calls:
+            raise ValueError("calibration holds no samples.")
+        return calls
+
+    def _read(self) -> Iterator[Example]:
+        samples = 0
         with torch.random.fork_rng([]):  # a DataLoader draws from the global generator
+            torch.default_generator.manual_seed(0)
             batches = iter(self._source)
-        while samples < most_samples:
+        while samples < MOST_SAMPLES:
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(samples)
                 batch = next(batches, None)
             if batch is None:
-                break
+                return
             call = self._as_call(batch)
-            tensors = list(tensors_in((call.args, call.kwargs)))
-            if not tensors:
+            if not any(True for _ in tensors_in((call.args, call.kwargs))):
                 raise ValueError(f"A calibration batch holds no tensor: it is a {type(batch).__name__}.")
-            if not all(tensor.isfinite().all() for tensor in tensors):
-                raise ValueError("A calibration batch holds NaN or infinite values. Nothing was pruned.")
-            samples += len(tensors[0]) if tensors[0].ndim else 1
-            yield call
-        if not samples:
-            raise ValueError("calibration holds no samples.")
+            if count := _samples_in(call):
+                samples += count
+                yield call
 
     def _as_call(self, batch: Any) -> Example:
         """Take from a batch what the example has, and leave the labels."""
@@ -74,6 +99,11 @@ class Batches:
         else:
             kwargs[next(iter(kwargs))] = batch
         return dataclasses.replace(example, args=args, kwargs=kwargs)
+
+
+def _samples_in(call: Example) -> int:
+    first = next(tensors_in((call.args, call.kwargs)))
+    return len(first) if first.ndim else 1
 
 
 def _input_among(batch: Mapping[str, Any], example: Tensor) -> Tensor:

@@ -117,9 +117,9 @@ def solve(gram: Tensor, damping: Tensor, targets: Tensor, unknown: Tensor) -> Te
     solution, residual = torch.zeros_like(targets), targets.clone()
     direction = residual * scale
     size = start = (residual * direction).sum(2, keepdim=True)
-    for _ in range(MOST_ITERATIONS):
+    for iteration in range(MOST_ITERATIONS):
         unsolved = size > start * TOLERANCE**2
-        if not unsolved.any():
+        if iteration % 10 == 0 and not unsolved.any():  # asking waits for the GPU
             break
         image = direction @ gram + direction * damping
         curvature = (direction * image).sum(2, keepdim=True)

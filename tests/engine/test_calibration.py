@@ -164,3 +164,19 @@ def test_memory_does_not_grow_with_the_samples():
         prune(model, torch.randn(1, 3, 8, 8), batches(count, 64), keep_macs=0.5)
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[2] <= 1.05 * peaks[1]
+
+
+@pytest.mark.parametrize(("most_bytes", "read_once"), [(2**30, True), (100, False)])
+def test_a_loader_is_read_once_unless_it_is_large(monkeypatch, most_bytes, read_once):
+    class Loader:
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return (buffer.copy_(batch) for batch in data)
+
+    model, data, buffer, loader = small_cnn(16), torch.randn(3, 4, 3, 8, 8), torch.empty(4, 3, 8, 8), Loader()
+    monkeypatch.setattr("prune_kit.calibration.batches.MOST_BYTES_REMEMBERED", most_bytes)
+    got, wanted = (prune(model, data[0], source, keep_macs=0.6) for source in (loader, list(data)))
+    torch.testing.assert_close(got.state_dict(), wanted.state_dict())
+    assert (loader.passes == 1) == read_once
