@@ -1,6 +1,7 @@
 """What categories share: a cost, two clocks, and `compare`, which times strategies on one problem and makes rows."""
 
 import functools
+import gc
 import time
 from collections.abc import Callable, Mapping
 from itertools import pairwise
@@ -47,20 +48,40 @@ def device_times(strategies: Strategies, *, repeats: int = 50) -> Samples:
     return {name: [1e3 * start.elapsed_time(end) for own, start, end in spans if own == name] for name in graphs}
 
 
-def wall_times(strategies: Strategies, *, rounds: int = 10, calls: int = 10) -> Samples:
-    """Microseconds from each call until the device is idle. Strategies take turns, since the host's speed drifts."""
+def wall_times(
+    strategies: Strategies, *, rounds: int = 10, calls: int = 10, resets: Strategies | None = None
+) -> Samples:
+    """Microseconds from each call until the device is idle. Strategies take turns, since the host's speed drifts.
+
+    A strategy's entry in `resets` runs untimed before each of its calls.
+    """
     synchronize = torch.cuda.synchronize if torch.cuda.is_available() else torch.cpu.synchronize
     samples: Samples = {name: [] for name in strategies}
     for _ in range(rounds):
         for name, strategy in strategies.items():
-            strategy()
-            synchronize()
-            for _ in range(calls):
+            for call in range(1 + calls):
+                if resets:
+                    resets[name]()
+                synchronize()
                 start = time.perf_counter()
                 strategy()
                 synchronize()
-                samples[name].append(1e6 * (time.perf_counter() - start))
+                if call:  # the first warms up
+                    samples[name].append(1e6 * (time.perf_counter() - start))
     return samples
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most GPU memory that a call asks for, beyond what was held before it."""
+    before = held_bytes()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+def held_bytes() -> int:
+    gc.collect()
+    return torch.cuda.memory_stats()["requested_bytes.all.current"]
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.catalogue import Row, compare, device_times, wall_times
+from benchmarks.catalogue import Row, compare, device_times, peak_bytes, wall_times
 from benchmarks.weights import LAYOUTS, conv_shapes, plain_sums, random_weights, sums_cost
 from prune_kit.ops import filter_l1
 
@@ -22,16 +22,16 @@ def vector_norm_loop(weights: list[Tensor]) -> list[Tensor]:
     return [torch.linalg.vector_norm(weight, 1, (2, 3)) for weight in weights]
 
 
-def extra_bytes(weights: list[Tensor]) -> int:
-    """The peak of one call's memory, less its output."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    output = filter_l1(weights).flat
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - output.nbytes
+def one_call(weights: list[Tensor]) -> Row:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        output = filter_l1(weights).flat
+        torch.cuda.synchronize()
+    launches = sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
+    return {"launches": launches, "bytes_beyond_output": peak_bytes(partial(filter_l1, weights)) - output.nbytes}
 
 
 def run() -> Iterator[Row]:
-    host_rows, memory_rows = [], []
+    host_rows = []
     compiled_loop = torch.compile(abs_sum_loop, dynamic=False)
     for model in ("resnet50", "resnet152", "resnet18", "efficientnet_b0"):
         for dtype in (torch.float32, torch.bfloat16):
@@ -49,8 +49,8 @@ def run() -> Iterator[Row]:
                 yield from compare(problem, device_times(strategies), cost=sums_cost(weights), ours=OURS)
                 if headline:
                     host_rows += compare(f"{problem}, wall time", wall_times(strategies, rounds=20), ours=OURS)
-                    memory_rows.append({"problem": problem, "bytes_beyond_output": extra_bytes(weights)})
     yield from host_rows
     one = torch.zeros(1, device="cuda")
     yield from compare("the method's overhead", device_times({"a kernel that writes 4 bytes": partial(one.fill_, 1)}))
-    yield from memory_rows
+    # Last, since the profiler slows later launches.
+    yield {"problem": "resnet50 KCRS float32"} | one_call(random_weights(conv_shapes("resnet50")))
