@@ -1,0 +1,111 @@
+"""Seconds as a function of widths: a price on each op's calls, MACs and bytes, fitted to measurements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from prune_kit.latency.work import BYTES, CALL, MACS, TILES, WEIGHTED_KINDS, Work, stepped
+
+# How hard a fit is held to its prior, next to a measurement's relative error.
+PULL_TO_KIND = 0.1
+PULL_TO_EVEN_SPLIT = 0.02
+
+
+class LatencyModel:
+    """Covers the ops that depend on a width. The rest, and the host's share, show in timings of whole models."""
+
+    def __init__(self, work: Work, prices: np.ndarray) -> None:
+        self.work, self.prices = work, prices
+        self._by_pair = work.by_pair(prices)
+        self._pairs_of_group = [np.flatnonzero(touched) for touched in work.per_unit[work.pairs].any(1).T]
+
+    def each_op(self, kept: np.ndarray) -> np.ndarray:
+        return (self.work.features(kept) * self.prices).sum(1)
+
+    def saved(self, before: np.ndarray, after: np.ndarray) -> float:
+        pairs = self.work.pairs
+        wide, narrow = (stepped(self.work.widths(kept)[pairs], pairs) for kept in (before, after))
+        return float(((wide - narrow) * self._by_pair).sum())
+
+    def saved_by_group(self, kept: np.ndarray, group: int, units: np.ndarray) -> np.ndarray:
+        """The seconds saved if `group` alone went to each of `units`."""
+        touched = self._pairs_of_group[group]
+        pairs, changes = self.work.pairs[touched], np.append(0, units - kept[group])
+        widths = self.work.widths(kept)[pairs] + changes[:, None, None] * self.work.per_unit[pairs, group]
+        seconds = (stepped(widths, pairs) * self._by_pair[touched]).sum((1, 2))
+        return seconds[0] - seconds[1:]
+
+    def fused(self) -> LatencyModel:
+        """For a compiler that makes one pass over memory out of each run of ops between two weighted ones."""
+        weighted = self.work.of_kind(WEIGHTED_KINDS)
+        return LatencyModel(self.work, self.prices * (weighted | np.append(True, weighted[:-1]))[:, None])
+
+
+def fit_to_ops(work: Work, probes: Sequence[np.ndarray], seconds: np.ndarray) -> LatencyModel:
+    """`seconds[probe, op]` is NaN where unknown. Ops of a kind share their steps; each then scales its own prices."""
+    features, known = np.stack([work.features(kept) for kept in probes]), np.isfinite(seconds)
+    prices = np.zeros(features.shape[1:])
+    for kind in {op.kind for op in work.ops}:
+        members = work.of_kind([kind])
+        if (samples := known & members).any():
+            weights = seconds[samples] ** -0.5  # between absolute and relative error
+            prices[members] = _nonnegative_fit(features[samples] * weights[:, None], seconds[samples] * weights)
+    for op in np.flatnonzero(known.any(0)):
+        relative = (features[:, op] * prices[op] / seconds[:, op, None])[known[:, op]]
+        parts = np.stack([relative[:, part].sum(1) for part in (CALL, MACS, BYTES)], 1)
+        for part, scale in zip((CALL, MACS, BYTES), _scales(parts, PULL_TO_KIND)):
+            prices[op, part] *= scale
+    return LatencyModel(work, prices)
+
+
+def fit_to_totals(work: Work, probes: Sequence[np.ndarray], seconds: np.ndarray) -> LatencyModel:
+    """For a runtime that only times whole models, dense first: a few prices, and the tile that fits best."""
+    features = np.stack([work.features(kept) for kept in probes])
+    families = [work.of_kind(kinds) for kinds in (["pointwise", "dense"], ["grouped"], ["depthwise"])]
+    fits = []
+    for tile in range(len(TILES)):
+        cells = [(family, MACS.start + tile) for family in families] + [(slice(None), BYTES.start + tile)]
+        amounts = np.stack([features[:, ops, column].sum(1) for ops, column in cells], 1)
+        # The prior gives a third of the dense time each to MACs, to bytes and to what no width changes.
+        prior = seconds[0] / 3 / np.maximum([*[amounts[0, :-1].sum()] * len(families), amounts[0, -1]], 1)
+        parts = np.column_stack([amounts * prior, np.full(len(probes), seconds[0] / 3)])
+        scales = _scales(parts / seconds[:, None], PULL_TO_EVEN_SPLIT)
+        prices = np.zeros(features.shape[1:])
+        for (ops, column), price in zip(cells, prior * scales[:-1]):
+            prices[ops, column] = price
+        # What those few prices can't explain is spread over the ops, as thinly as it can be.
+        shares = np.column_stack([(features * prices).sum(2), parts[:, -1] * scales[-1]]) / seconds[:, None]
+        misfit = 1 - shares.sum(1)
+        weights = np.linalg.solve(shares @ shares.T + PULL_TO_EVEN_SPLIT**2 * np.eye(len(probes)), misfit)
+        fits.append((misfit @ weights, prices * np.maximum(1 + weights @ shares[:, :-1], 0.1)[:, None]))
+    return LatencyModel(work, min(fits, key=lambda fit: fit[0])[1])
+
+
+def _scales(parts: np.ndarray, pull: float) -> np.ndarray:
+    """A scale near 1 for each column, so that each row sums to 1."""
+    rows, columns = parts.shape
+    matrix, wanted = np.vstack([parts, pull * np.eye(columns)]), np.append(np.ones(rows), np.full(columns, pull))
+    return _nonnegative_fit(matrix, wanted)
+
+
+def _nonnegative_fit(matrix: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Least squares with no negative price, by Lawson and Hanson's active sets."""
+    norms = np.maximum(np.linalg.norm(matrix, axis=0), 1e-300)
+    matrix, solution = matrix / norms, np.zeros(len(norms))
+    for _ in range(3 * len(norms)):
+        gains = np.where(solution > 0, 0, matrix.T @ (wanted - matrix @ solution))
+        if gains.max() <= 1e-9 * np.linalg.norm(wanted):
+            break
+        active = (solution > 0) | (np.arange(len(norms)) == gains.argmax())
+        while True:
+            trial = np.zeros_like(solution)
+            trial[active] = np.linalg.lstsq(matrix[:, active], wanted)[0]
+            if not len(negative := np.flatnonzero(trial < 0)):
+                break
+            room = solution[negative] / (solution - trial)[negative]
+            solution = np.maximum(solution + room.min() * (trial - solution), 0)
+            active[negative[room.argmin()]] = False
+        solution = trial
+    return solution / norms

@@ -1,0 +1,140 @@
+"""Predict widths for a speed-up, time the real shrunk model, and correct until the target is met."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from prune_kit.copying import device_of, sandbox
+from prune_kit.example import Example
+from prune_kit.extras import require
+from prune_kit.graph.groups import Graph
+from prune_kit.latency.model import LatencyModel, fit_to_totals
+from prune_kit.latency.probes import calibrate, probe_widths
+from prune_kit.latency.runtimes import clock, compare
+from prune_kit.latency.selection import Selector
+from prune_kit.latency.subject import Subject
+from prune_kit.latency.work import Work
+from prune_kit.options import Options
+from prune_kit.widths import Ladder
+
+# As multiples of the target. Aiming above it leaves room for the noise in someone else's timing.
+LOWEST, AIM, HIGHEST = 1.01, 1.03, 1.055
+STILL_CLOSE = 1.09
+FLAT = 0.97  # of the narrowest model's speed: no different from it
+# Trials, after which a result that is merely close will do; and after which any that meets the target will.
+PATIENT_TRIALS, MOST_TRIALS = 5, 12
+PATIENT_BUILDS = 2  # for runtimes that compile or export each model
+
+
+class Trial(NamedTuple):
+    kept: np.ndarray
+    speedup: float
+
+
+def plan_widths(
+    model: nn.Module, example: Example, graph: Graph, ladder: Ladder, losses: np.ndarray, options: Options
+) -> tuple[np.ndarray, float]:
+    """The units that each group keeps, and the speed-up that was measured with them."""
+    runtime = options.runtime
+    if runtime == "onnxruntime":
+        require("onnx", "runtime='onnxruntime'")
+    with (
+        torch.inference_mode(False),  # its tensors don't say when an op has written to them
+        sandbox(device_of(model)),
+        torch.compiler.set_stance("force_eager" if runtime == "eager" else "default"),
+    ):
+        subject = Subject(model, example, graph, on_cpu=runtime == "onnxruntime")
+        return _Search(subject, graph, ladder, losses, options).run()
+
+
+class _Search:
+    """Closes in on the target from a `slow` trial and a `fast` one. The next lies between them in every group."""
+
+    def __init__(self, subject: Subject, graph: Graph, ladder: Ladder, losses: np.ndarray, options: Options) -> None:
+        self._subject, self._sizes, self._ladder, self._losses = subject, graph.sizes, ladder, losses
+        self._target, self._runtime = options.target[1], options.runtime
+        self._dense, self._dense_seconds = clock(self._runtime, subject, subject.dense), math.nan
+        self._trials = [Trial(graph.sizes, 1.0)]
+        # What is left of the narrowest model's time is the host's launches, and the ops that no width changes.
+        self._floor = self._time(ladder.minimum, lambda speedup: speedup < 1.2 * self._target)
+        if self._floor.speedup < self._target:
+            raise _out_of_reach(options, graph, self._floor.speedup, self._dense_seconds)
+        self._aim = min(AIM * self._target, (self._target + self._floor.speedup) / 2)
+
+        self._work, probes = Work(subject.dense, subject.example, graph), probe_widths(graph, ladder)
+        self._per_op: LatencyModel | None = None
+        if callable(self._runtime):  # its device may be anything, so how this one runs each op says nothing
+            for kept in tqdm(probes[1:], "Timing probes", unit="model", leave=False, disable=None):
+                self._time(kept, lambda _: False)
+        else:
+            eager = calibrate(subject, self._work, probes)
+            self._per_op = eager if self._runtime == "eager" else eager.fused()
+
+    def run(self) -> Trial:
+        target, slow, fast = self._target, self._trials[0], self._floor
+        lowest = min(LOWEST * target, (target + self._aim) / 2)
+        patience = PATIENT_BUILDS if self._runtime in ("compile", "onnxruntime") else PATIENT_TRIALS
+        widest = fast  # of those that meet the target
+        for count in tqdm(range(1, MOST_TRIALS + 1), f"Trying for {target:g}×", leave=False, disable=None):
+            if (kept := self._propose(slow, fast)) is None:
+                # One coarse step jumps over the target. Take it, and give the other groups their channels back.
+                kept = np.where(slow.kept == fast.kept, self._sizes, fast.kept)
+                if np.array_equal(kept, fast.kept) or slow.speedup >= target:
+                    break
+            trial = self._time(kept, lambda speedup: 0.9 < speedup / self._aim < 1.1)
+            # On the floor, a much wider model may be just as fast.
+            if lowest <= trial.speedup <= HIGHEST * target and not self._on_floor(trial):
+                return trial
+            slow, fast = (trial, fast) if trial.speedup < lowest else (slow, trial)
+            if not (slow.kept >= fast.kept).all():
+                slow = self._trials[0]
+            if trial.speedup >= target and trial.kept.sum() > widest.kept.sum():
+                widest = trial
+            if count >= patience and widest.speedup <= STILL_CLOSE * target and not self._on_floor(widest):
+                break
+        return widest
+
+    def _on_floor(self, trial: Trial) -> bool:
+        return trial.speedup > FLAT * self._floor.speedup
+
+    def _propose(self, slow: Trial, fast: Trial) -> np.ndarray | None:
+        widths, speedups = zip(*self._trials)
+        latency = self._per_op or fit_to_totals(self._work, widths, self._dense_seconds / np.array(speedups))
+        room = latency.saved(slow.kept, fast.kept)
+        # Predicted seconds for the whole of the dense time, going by the timings on either side.
+        scale = room / max(1 / slow.speedup - 1 / fast.speedup, 1e-9)
+        needed = 1 / slow.speedup - 1 / self._aim
+        if self._on_floor(fast):
+            # Narrowing hides behind the launches there, so `fast` says little about the way down to it.
+            if slow.speedup > math.sqrt(self._aim):
+                scale = min(scale, latency.saved(self._sizes, slow.kept) / (1 - 1 / slow.speedup))
+            elif slow is self._trials[0]:
+                scale = min(scale, self._dense_seconds)
+            if fast is not self._floor:
+                scale = min(scale, room / 2 / needed)
+        slack = scale * (AIM - LOWEST) / self._aim / 2
+        return Selector(latency, self._ladder, self._losses).between(slow.kept, fast.kept, scale * needed, slack)
+
+    def _time(self, kept: np.ndarray, precise: Callable[[float], bool]) -> Trial:
+        narrow = clock(self._runtime, self._subject, self._subject.narrowed(kept))
+        speedup, self._dense_seconds = compare(self._dense, narrow, precise)
+        self._trials.append(Trial(kept, speedup))
+        return self._trials[-1]
+
+
+def _out_of_reach(options: Options, graph: Graph, reachable: float, dense_seconds: float) -> ValueError:
+    dense = 1e3 * dense_seconds
+    return ValueError(
+        f"speedup={options.speedup} is out of reach: the furthest reachable is "
+        f"speedup={math.floor(100 * reachable) / 100:.2f}. With every width at its minimum (min_channels="
+        f"{options.min_channels}, max_sparsity={options.max_sparsity}, {len(graph.protected)} protected widths), "
+        f"a forward still takes {dense / reachable:.3g} ms of the dense {dense:.3g} ms. "
+        "A small batch is bound by launching ops, whatever their width: use the batch that you deploy with."
+    )

@@ -1,0 +1,105 @@
+"""Timing whole models under each runtime, and comparing two timings."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from prune_kit.equivalence import first_line
+from prune_kit.graph.call import tensors_in
+from prune_kit.latency.probes import wall_seconds
+from prune_kit.latency.subject import Subject
+from prune_kit.options import check_number
+
+Clock = Callable[[], float]  # each call times the model afresh
+
+CALLS = 3
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 40
+PRECISION = 0.005
+PATIENCE_SECONDS = 8.0
+
+
+class Comparison(NamedTuple):
+    speedup: float
+    dense_seconds: float
+
+
+def compare(dense: Clock, narrow: Clock, precise: Callable[[float], bool]) -> Comparison:
+    """The two take turns, since a machine's speed drifts. A speed-up that must be `precise` gets more rounds."""
+    start, rounds = time.monotonic(), []
+    while True:
+        rounds.append((dense(), narrow()))
+        ratios = np.array([wide / slim for wide, slim in rounds])
+        speedup = float(np.median(ratios))
+        error = np.std(np.clip(ratios / speedup, 0.8, 1.25)) / np.sqrt(len(rounds))
+        settled = len(rounds) >= 2 * FEWEST_ROUNDS and error <= PRECISION
+        tired = len(rounds) >= MOST_ROUNDS or time.monotonic() - start > PATIENCE_SECONDS
+        if len(rounds) >= FEWEST_ROUNDS and (settled or tired or np.ptp(ratios) == 0 or not precise(speedup)):
+            return Comparison(speedup, median(wide for wide, _ in rounds))
+
+
+def clock(runtime: str | Callable[..., float], subject: Subject, model: nn.Module) -> Clock:
+    module = subject.deployed(model)
+    if callable(runtime):
+        return partial(_ask, runtime, subject, module)
+    args, kwargs = subject.example.inputs_for(model)
+    call = {"eager": _eager, "compile": _compiled, "onnxruntime": _onnxruntime}[runtime](module, args, kwargs)
+
+    def seconds() -> float:
+        call()  # the other model has had the caches
+        return median(wall_seconds(call, subject.device) for _ in range(CALLS))
+
+    return seconds
+
+
+def _ask(runtime: Callable[..., float], subject: Subject, module: nn.Module) -> float:
+    args, kwargs = subject.example.inputs_for(subject.dense)
+    seconds = runtime(module, *args, **kwargs)
+    check_number("What runtime returns", seconds, lambda value: value > 0, "the seconds of one forward, above 0")
+    return float(seconds)
+
+
+def _eager(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], object]:
+    return partial(module, *args, **kwargs)
+
+
+def _compiled(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], object]:
+    def forward() -> object:
+        return module(*args, **kwargs)
+
+    # Dynamo counts recompiles by code object, and turns to eager at its limit. A new one for each model spends none
+    # of the count of the user's forward. Frames after a graph break are shared all the same, hence the wider limit.
+    own = FunctionType(forward.__code__.replace(), forward.__globals__, closure=forward.__closure__)
+    compiled = torch.compile(own, dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
+        compiled()
+    return compiled
+
+
+def _onnxruntime(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], object]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # An idle session's threads would go on spinning, on the cores that the other session is timed on.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    with tempfile.TemporaryDirectory() as folder, torch.autocast("cpu", enabled=False):
+        path = Path(folder, "model.onnx")
+        try:
+            torch.onnx.export(module, args, path, kwargs=kwargs, verbose=False)
+        except torch.onnx.OnnxExporterError as error:
+            cause = first_line(error.__cause__ if isinstance(error.__cause__, Exception) else error)
+            raise ValueError(f"runtime='onnxruntime' needs a model that exports to ONNX: {cause}") from error
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    feed = {entry.name: tensor.numpy() for entry, tensor in zip(session.get_inputs(), tensors_in((args, kwargs)))}
+    return partial(session.run, None, feed)
