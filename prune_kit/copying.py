@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,9 +15,12 @@ from torch.utils._pytree import tree_leaves
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def plain_copy(model: Model) -> Model:
-    """A deep copy with no gradients and nothing compiled in it: a compiled wrapper would call the original."""
-    memo: dict[int, Any] = {}
+def plain_copy(model: Model, substitutes: Mapping[int, Any] | None = None) -> Model:
+    """A deep copy with no gradients and nothing compiled in it: a compiled wrapper would call the original.
+
+    `substitutes` gives, by id, what stands in the copy for some of the model's parts.
+    """
+    memo = dict(substitutes or {})
     for module in model.modules():
         for value in tree_leaves(vars(module)):
             if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these
@@ -42,9 +45,9 @@ def _uncompiled(module: Any) -> Any:
     return module._orig_mod if isinstance(module, OptimizedModule) else module
 
 
-def scratch_copy(model: Model) -> Model:
+def scratch_copy(model: Model, substitutes: Mapping[int, Any] | None = None) -> Model:
     """A plain copy in eval mode that records no gradients."""
-    duplicate = plain_copy(model)
+    duplicate = plain_copy(model, substitutes)
     duplicate.eval()
     for parameter in duplicate.parameters():
         parameter.requires_grad_(False)

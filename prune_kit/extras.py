@@ -14,6 +14,4 @@ def require(extra: str, purpose: str) -> None:
     """Raise ModuleNotFoundError unless everything in `extra` is installed."""
     missing = [name for name in _MODULES[extra] if find_spec(name) is None]
     if missing:
-        raise ModuleNotFoundError(
-            f'{purpose} needs {", ".join(missing)}. In a clone of prune_kit, run: pip install ".[{extra}]"'
-        )
+        raise ModuleNotFoundError(f'{purpose} needs {", ".join(missing)}. Run: pip install "prune-kit[{extra}]"')

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.utils._pytree import tree_map_only
@@ -85,3 +86,15 @@ def sliced_state(optimizer: Optimizer, tensors: Mapping[str, Tensor], cuts: Cuts
         if parameter in optimizer.state:
             result[parameter] = tree_map_only(Tensor, cut, optimizer.state[parameter])
     return result
+
+
+def forget_autograd_shapes(tensors: Iterable[Tensor]) -> None:
+    """A parameter's gradient node keeps its old shape for as long as DDP or a stored loss holds on to it.
+
+    PyTorch makes a new node only after a change of dtype.
+    """
+    for tensor in tensors:
+        if tensor.requires_grad:
+            values = tensor.data
+            tensor.data = values.new_empty(0, dtype=torch.half if values.dtype == torch.float else torch.float)
+            tensor.data = values

@@ -17,13 +17,13 @@ from prune_kit.channel_pruning import ChannelPruning
 from prune_kit.checkpoints import FORMAT_VERSION, check_format
 from prune_kit.copying import Model, plain_copy, scratch_copy
 from prune_kit.criteria import Criterion, Taylor
-from prune_kit.cuts import dense_shapes
+from prune_kit.cuts import DENSE_SHAPES, dense_shapes
 from prune_kit.entry_pruning import EntryPruning
 from prune_kit.example import Example
 from prune_kit.layers import SumsByLayer, check_finite, find_layers, pair_sums
 from prune_kit.naming import named_tensors, tensor_slots, tensors_matching
 from prune_kit.ops import MaskApplier, apply_masks_
-from prune_kit.optimizers import Attachment, sliced_state, unwrapped
+from prune_kit.optimizers import Attachment, forget_autograd_shapes, sliced_state, unwrapped
 from prune_kit.options import Options, check_number
 from prune_kit.penalty import group_lasso
 from prune_kit.strategy import Evidence, Strategy
@@ -146,7 +146,7 @@ class Pruner:
     def _shrunk_copy(self, model: Model) -> Model:
         smaller = plain_copy(model)
         if not self._shrunk:
-            self._mask(smaller)
+            self._mask(named_tensors(smaller))
             self._check_shrink(smaller)
             self._strategy.cuts().apply(smaller)
         return smaller
@@ -165,6 +165,7 @@ class Pruner:
         states = [(optimizer, sliced_state(optimizer, tensors, cuts)) for optimizer in self._attachments]
         self._apply_masks()
         cuts.apply(self._model)
+        forget_autograd_shapes(tensors[name] for name in cuts.kept)
         for optimizer, state in states:
             optimizer.state.update(state)
         self._shrunk, self._applier, self._snapshot = True, None, None
@@ -295,12 +296,33 @@ class Pruner:
         self._applier[2]()
 
     @torch.no_grad()
-    def _mask(self, twin: nn.Module) -> None:
-        """Apply the masks to a copy of the model, such as an average of its weights."""
-        tensors = named_tensors(twin)
-        targets = [tensors[name] for name in self._strategy.masked]
+    def _mask(self, tensors: Mapping[str, Tensor]) -> None:
+        """Apply the masks to copies of the model's tensors, such as their running averages."""
         masks = self._strategy.masks(self._live(self._strategy.masked[:1])[0].device)
-        apply_masks_(targets, [mask.to(targets[0].device) for mask in masks])
+        pairs = [(tensors[name], mask) for name, mask in zip(self._strategy.masked, masks) if name in tensors]
+        apply_masks_([tensor for tensor, _ in pairs], [mask.to(tensor.device) for tensor, mask in pairs])
+
+    def _can_score(self) -> bool:
+        return self._options.criterion != "taylor" or self._taylor.total is not None
+
+    def _decisions(self) -> dict[str, Any]:
+        return {"masks": self._strategy.state_dict(), "progress": self._progress, "events": self._events}
+
+    @torch.no_grad()
+    def _adopt(self, decisions: Mapping[str, Any]) -> None:
+        """Take over what the pruner of an equal model, on another rank, has decided."""
+        self._score()
+        self._strategy.load_state_dict(decisions["masks"])
+        if decisions["events"] != self._events:
+            self._progress, self._events, self._taylor = decisions["progress"], decisions["events"], Taylor()
+        self._apply_masks()
+
+    def _follow(self, model: nn.Module) -> None:
+        """Go on with a model that has the same tensors in other modules."""
+        self._model, self._slots = model, tensor_slots(model)
+        for name, (module, attribute) in self._slots.items():
+            if name in self._dense_shapes and list(getattr(module, attribute).shape) != self._dense_shapes[name]:
+                vars(module).setdefault(DENSE_SHAPES, {})[attribute] = tuple(self._dense_shapes[name])
 
 
 class UnplannedPruner(Pruner):

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
+from prune_kit.cli.errors import describe, user_errors
 from prune_kit.extras import require
 
 _VERBS = {
@@ -34,20 +35,13 @@ def main(args: Sequence[str] | None = None) -> int:
     sys.path.append(os.getcwd())
     warnings.filterwarnings("ignore", ".*LeafSpec")  # between Lightning and PyTorch: nothing a user can act on
     try:
+        if args == ["fit"]:
+            require("demo", "prune-kit fit with no options")  # one install, since this extra includes the next
         require("cli", "The prune-kit command")
         import_module(f"prune_kit.cli.{_VERBS[verb][0]}").run(verb, args[1:])
-    except _user_errors() as error:
+    except user_errors() as error:
         if os.environ.get("PRUNE_KIT_DEBUG"):
             raise
-        message = str(error)
-        if "in DataLoader worker" in message:
-            message = message.strip().splitlines()[-1]  # PyTorch puts the worker's traceback in the message
-        print(f"prune-kit: error: {message}", file=sys.stderr)
+        print(f"prune-kit: error: {describe(error)}", file=sys.stderr)
         return 1
     return 0
-
-
-def _user_errors() -> tuple[type[Exception], ...]:
-    from lightning.fabric.utilities.exceptions import MisconfigurationException
-
-    return ValueError, TypeError, OSError, ImportError, MisconfigurationException

@@ -8,18 +8,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
-from jsonargparse import get_loader, set_loader
+from jsonargparse import Namespace, get_loader, set_loader
 from lightning.pytorch.cli import LightningArgumentParser
 
 # YAML 1.1 reads 2:4 as 124 (base 60) and 010 as 8 (octal).
 _MISREAD_AS_NUMBER = re.compile(r"\d+(:\d+)+|0\d+")
-
-# What jsonargparse says about each branch of an optional type buries the one line that matters.
-_UNION_DETAIL = re.compile(
-    r"\n *(?:(?:- )?Does not validate against|Subtypes:|Errors:|Given value type:|Given value: (?:[\[{]|N[a-zA-Z]+\()"
-    r"|- Expected a <class 'NoneType'>|Subclass types expect|- a (?:class path|dict with)|$).*",
-    re.MULTILINE,
-)
 
 
 def load_yaml(text: str) -> Any:
@@ -92,13 +85,24 @@ class Parser(LightningArgumentParser):
     """Raises ValueError where argparse would print pages of usage."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "parser_mode": "prune_kit"})
+        super().__init__(*args, **{**kwargs, "parser_mode": "prune_kit", "allow_abbrev": False})
+
+    def get_defaults(self, *args: Any, **kwargs: Any) -> Namespace:
+        """jsonargparse would spell out a default class's own defaults, then hand them to a class that replaces it."""
+        defaults = super().get_defaults(*args, **kwargs)
+        for action in self._actions:
+            if isinstance(action.default, Namespace):
+                # The default data class serves options such as --data.batch_size. With none, the section stays unset.
+                unset = action.dest == "data" and "init_args" not in action.default
+                defaults[action.dest] = None if unset else action.default.clone()
+        return defaults
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        message = _UNION_DETAIL.sub("", message).replace('Parser key "', 'Option "')
         if unknown := re.search(r"(?:does not accept option '|unrecognized arguments: --)([\w.]+)", message):
             parser = getattr(ex, "subcommand_parser", None) or self
             known = [action.dest for action in parser._actions]
             if nearest := get_close_matches(unknown[1], known, n=1):
                 message += f". Did you mean {nearest[0]}?"
-        raise ValueError(re.sub(r"<class '([\w.]+)'>|typing\.Literal", r"\1", message)) from ex
+        if name := re.search(r'(?s)key "model".*Expected a dot import path string: (\w+)', message):
+            message += f"\nA torchvision model's name goes in model.arch: --model.arch {name[1]}"
+        raise ValueError(message) from ex

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torchvision
 from jsonargparse import Namespace
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
 
 from prune_kit import recipes
@@ -17,7 +17,7 @@ from prune_kit.cli.config import Parser
 from prune_kit.files import atomic_write
 
 CLASSIFIER = "prune_kit.recipes.ImageClassifier"
-DIGITS = "prune_kit.recipes.Digits"
+DEFAULTS = {"model": {"class_path": CLASSIFIER}, "data": {"class_path": "prune_kit.recipes.Digits"}}
 TORCHVISION = "torchvision.models."
 
 _RECIPES = {f"prune_kit.recipes.{name}": getattr(recipes, name) for name in recipes.__all__}
@@ -57,11 +57,11 @@ def save_with_origin(model: nn.Module, specs: Mapping[str, Spec | None], path: s
         torch.save(contents, temporary)
 
 
-def parse_spec(base: type, key: str, value: Any, default: str) -> Spec:
+def parse_section(key: str, value: Any = None) -> Namespace:
     """Check a config's `model` or `data` section, and spell it out in full."""
-    parser = _spec_parser(base, key)
-    parser.set_defaults({key: {"class_path": default}})
-    return parser.parse_object({key: value} if value else {})[key].as_dict()
+    parser = _spec_parser(LightningModule if key == "model" else LightningDataModule, key)
+    parser.set_defaults(**{key: DEFAULTS[key]})
+    return parser.parse_object({key: value or DEFAULTS[key]})[key]
 
 
 def instantiate(base: type, spec: Spec) -> Any:
@@ -76,10 +76,15 @@ def _spec_parser(base: type, key: str) -> Parser:
 
 
 def fit_to_data(model: Spec | Namespace, data: Spec | None) -> None:
-    """Fill in the classifier's class count and image shape, where they are left to the data."""
+    """Take the classifier's class count and image shape from the data, or check those given against it."""
     if model["class_path"] != CLASSIFIER or data is None:
         return
-    if missing := [key for key in ("num_classes", "image_shape") if model["init_args"].get(key) is None]:
-        source = instantiate(LightningDataModule, data)
-        for key in missing:
-            model["init_args"][key] = getattr(source, key, None)
+    source, arguments = instantiate(LightningDataModule, data), model["init_args"]
+    classes, shape = (getattr(source, key, None) for key in ("num_classes", "image_shape"))
+    for key, value in (("num_classes", classes), ("image_shape", shape)):
+        if arguments.get(key) is None:
+            arguments[key] = value
+    if classes and arguments["num_classes"] < classes:
+        raise ValueError(f"The model has num_classes={arguments['num_classes']}, but the data has {classes} classes.")
+    if shape and arguments["image_shape"][0] != shape[0]:
+        raise ValueError(f"The model has image_shape={arguments['image_shape']}, but the data has {shape}.")

@@ -7,24 +7,30 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from prune_kit.callbacks import PruningCallback
-from prune_kit.checkpoints import load, read
+from prune_kit.checkpoints import CALLBACK_KEY, load, read
 from prune_kit.cli.config import Parser, import_callables
 from prune_kit.cli.origins import (
     CLASSIFIER,
-    DIGITS,
+    DEFAULTS,
     Spec,
     fit_to_data,
     no_builtin_model,
+    parse_section,
     recorded_specs,
     save_with_origin,
 )
+from prune_kit.copying import plain_copy
+from prune_kit.naming import named_modules
 from prune_kit.options import TARGETS
 
-_DEFAULT_EPOCHS = 8
+_DEFAULT_EPOCHS = 6
 _DEFAULT_KEEP_MACS = 0.5
+# Late enough that the table's "before" is a model that has learnt something.
+_DEMO_RAMP = {"start_epoch": 2, "end_epoch": 4}
 
 
 def run(verb: str, args: list[str]) -> None:
@@ -34,6 +40,7 @@ def run(verb: str, args: list[str]) -> None:
 class _Runs(LightningCLI):
     def __init__(self, verb: str, args: list[str]) -> None:
         self._verb, self._args = verb, args
+        self._recorded = _recorded_in_checkpoint(args)
         super().__init__(
             parser_class=Parser,
             parser_kwargs={"prog": "prune-kit"},
@@ -47,8 +54,7 @@ class _Runs(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(PruningCallback, "pruning", instantiate=False)
-        self._recorded = _recorded_in_checkpoint(self._args)
-        parser.set_defaults({"model": {"class_path": CLASSIFIER}, "data": {"class_path": DIGITS}} | self._recorded)
+        parser.set_defaults(DEFAULTS | self._recorded)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args([self._verb, *self._args])
@@ -57,48 +63,73 @@ class _Runs(LightningCLI):
         """Lightning would import whatever class a checkpoint names. Ours reach the parser as defaults instead."""
 
     def before_instantiate_classes(self) -> None:
-        config, defaults = self.config[self._verb], self._parser(self._verb).get_defaults()
+        config = self.config[self._verb]
         if config.model is None:
             raise ValueError("The model section is empty. Remove it, or give it a class_path.")
-        if config.data == defaults.data and config.model.class_path != CLASSIFIER and not self._recorded:
-            config.data = None  # the digits are no default for someone else's module
-        if self._verb == "fit" and config.trainer.max_epochs is None and config.trainer.max_steps == -1:
-            config.trainer.max_epochs = _DEFAULT_EPOCHS
+        if config.data is None and config.model.class_path == CLASSIFIER:
+            config.data = parse_section("data")
         fit_to_data(config.model, _as_spec(config.data))
-        config.pruning = config.pruning or defaults.pruning
-        self._pruning_is_set = config.pruning != defaults.pruning
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config[self._verb]
         given = self._get(self.config_init, "trainer.callbacks") or []
-        callbacks = given if isinstance(given, list) else [given]
-        listed = [callback for callback in callbacks if isinstance(callback, PruningCallback)]
-        if len(listed) + self._pruning_is_set > 1:
+        given = given if isinstance(given, list) else [given]
+        presets = [callback for callback in given if isinstance(callback, PruningCallback)]
+        callbacks = [callback for callback in given if callback not in presets]
+        if self._verb == "fit":
+            is_open_ended = config.trainer.max_epochs is None and config.trainer.max_steps == -1
+            pruning = self._preset(presets) if presets else self._from_section(is_open_ended)
+            callbacks += [pruning, _SavePruned(pruning, {part: _as_spec(config[part]) for part in DEFAULTS})]
+            if is_open_ended:
+                kwargs["max_epochs"] = config.trainer.max_epochs = _DEFAULT_EPOCHS
+        return super().instantiate_trainer(**kwargs, callbacks=callbacks)
+
+    def _preset(self, presets: list[PruningCallback]) -> PruningCallback:
+        if len(presets) > 1:
+            raise ValueError(f"trainer.callbacks holds {len(presets)} PruningCallbacks. Stack only one preset.")
+        if flag := next((arg for arg in self._args if arg.startswith("--pruning")), None):
             raise ValueError(
-                "Pruning is set more than once. Use either the pruning section or one PruningCallback in "
-                "trainer.callbacks, which is what a preset from callbacks/ adds."
+                f"{flag} would be ignored: a preset's PruningCallback replaces the pruning section. "
+                f"Write {flag.replace('--pruning', '--trainer.callbacks')} right after the preset instead."
             )
-        others = [callback for callback in callbacks if callback not in listed]
-        if self._verb != "fit":
-            return super().instantiate_trainer(**kwargs, callbacks=others)
-        if not listed:
-            if config.pruning.granularity == "channel" and all(config.pruning[key] is None for key in TARGETS):
-                config.pruning.keep_macs = _DEFAULT_KEEP_MACS
-            listed = [PruningCallback(**import_callables(config.pruning.as_dict()))]
-        saver = _SavePruned(listed[0], {part: _as_spec(config[part]) for part in ("model", "data")})
-        return super().instantiate_trainer(**kwargs, callbacks=[*others, *listed, saver])
+        config, unset = self.config.fit, self._parser("fit").get_defaults().pruning
+        if config.pruning != unset:
+            rank_zero_info("The PruningCallback in trainer.callbacks replaces the pruning section.")
+            config.pruning = unset
+        return presets[0]
+
+    def _from_section(self, is_open_ended: bool) -> PruningCallback:
+        config, unset = self.config.fit, self._parser("fit").get_defaults().pruning
+        config.pruning = config.pruning or unset.clone()
+        if is_open_ended and config.pruning == unset:
+            config.pruning.update(Namespace(_DEMO_RAMP))
+        if config.pruning.granularity == "channel" and all(config.pruning[key] is None for key in TARGETS):
+            self._check_default_target_fits(config.ckpt_path)
+            config.pruning.keep_macs = _DEFAULT_KEEP_MACS
+        return PruningCallback(**import_callables(config.pruning.as_dict()))
+
+    @staticmethod
+    def _check_default_target_fits(path: str | None) -> None:
+        if not (path and Path(path).is_file()):
+            return
+        saved = read(path).get("callbacks", {}).get(CALLBACK_KEY, {}).get("pruner", {}).get("options", {})
+        if saved.get("keep_macs") != _DEFAULT_KEEP_MACS:
+            raise ValueError(
+                f"Training on from {path} needs a target. Pass its run's config.yaml with --config, or an option "
+                "such as --pruning.keep_macs 0.5 (1 prunes no further)."
+            )
 
     def _prepare_subcommand_kwargs(self, subcommand: str) -> dict[str, Any]:
         kwargs = super()._prepare_subcommand_kwargs(subcommand)
         loader = {"fit": "train", "validate": "val", "test": "test"}[subcommand] + "_dataloader"
         if self.datamodule is None and not is_overridden(loader, self.model):
             raise ValueError(f"The model has no {loader} of its own, so name the data with --data CLASS_PATH.")
-        if path := kwargs["ckpt_path"]:
-            if subcommand != "fit":
-                # Unlike the Trainer, this shrinks the model, and takes a saved file too.
-                self._load(kwargs.pop("ckpt_path"))
-            elif Path(path).is_file() and "optimizer_states" not in read(path):
-                raise ValueError(f"{path} holds only weights, so training can't resume from it. Give a .ckpt file.")
+        path = kwargs["ckpt_path"]
+        if path and subcommand != "fit":
+            self._load(kwargs.pop("ckpt_path"))  # unlike the Trainer, this shrinks the model, and takes a saved file
+        elif path and Path(path).is_file() and "optimizer_states" not in read(path):
+            rank_zero_info(f"{path} holds only weights, so a new run starts from them.")
+            self._load(kwargs.pop("ckpt_path"))
         return kwargs | {"weights_only": True}
 
     def _load(self, path: str) -> None:
@@ -117,9 +148,14 @@ class _SavePruned(Callback):
         self._pruning, self._specs = pruning, specs
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if trainer.fast_dev_run or not hasattr(self._pruning, "pruner"):
+            return
+        # Every rank takes part in these: the folder is broadcast, and sharded weights are gathered.
         path = Path(trainer.log_dir or trainer.default_root_dir, "pruned.pt")
-        if trainer.is_global_zero and not trainer.fast_dev_run and hasattr(self._pruning, "pruner"):
-            save_with_origin(self._pruning.pruner.shrink(), self._specs, path)
+        network = named_modules(pl_module)[self._pruning.state_dict()["module"]]
+        module = plain_copy(pl_module, {id(network): self._pruning.pruner.shrink()})
+        if trainer.is_global_zero:
+            save_with_origin(module, self._specs, path)
             print(f"Wrote {path}")
 
 

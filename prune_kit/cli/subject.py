@@ -16,13 +16,12 @@ from prune_kit.checkpoints import load, read
 from prune_kit.cli.config import import_path, load_file
 from prune_kit.cli.origins import (
     CLASSIFIER,
-    DIGITS,
     TORCHVISION,
     Spec,
     fit_to_data,
     instantiate,
     no_builtin_model,
-    parse_spec,
+    parse_section,
     recorded_specs,
 )
 from prune_kit.copying import plain_copy
@@ -47,7 +46,7 @@ class Subject:
         init_args: Arguments of the model's class or function, such as '{num_classes: 10}'.
         module: The submodule to work on.
         input_shape: The example input's shape, such as '[1,3,224,224]'. By default the model's own, or the data's.
-        device: Where to run the model.
+        device: Where to run the model, such as cuda.
         dtype: The type to cast the model to.
         channels_last: Use the channels_last layout.
     """
@@ -84,11 +83,10 @@ class Subject:
         self.whole.to(self.device, getattr(torch, dtype) if dtype else None).eval()
         self.layout = torch.channels_last if channels_last else torch.preserve_format
         self.whole.to(memory_format=self.layout)
-        self.module = module or ""
         modules = named_modules(self.whole)
-        if self.module not in modules:
-            raise ValueError(f"The model has no submodule {module!r}. Nearest: {nearest(self.module, modules)}.")
-        self.network = modules[self.module]
+        if module and module not in modules:
+            raise ValueError(f"The model has no submodule {module!r}. Nearest: {nearest(module, modules)}.")
+        self.network = modules[module or ""]
         self.example = self._find_example(input_shape)
 
     @cached_property
@@ -133,11 +131,12 @@ class Subject:
             return next(iter(tensors_in(self.training_batches(1))))
         return torch.randn(1, 3, 224, 224)
 
+    def whole_with(self, network: nn.Module) -> nn.Module:
+        return plain_copy(self.whole, {id(self.network): network})
+
     def validate(self, network: nn.Module, batches: int | None) -> Mapping[str, float]:
         """What the module's validation logs with `network` in the place of its own; top-1 for a plain network."""
-        if self.module:
-            self.whole.set_submodule(self.module, network)
-        whole = self.whole if self.module else network
+        whole = self.whole_with(network)
         dtype = next(network.parameters()).dtype
         trainer = Trainer(
             accelerator=self.device.type,
@@ -153,8 +152,6 @@ class Subject:
             return trainer.validate(scored, datamodule=self.data, verbose=False)[0]
         finally:
             whole.to(self.device)  # the Trainer leaves it on the CPU
-            if self.module:
-                self.whole.set_submodule(self.module, self.network)
 
 
 def _is_weights_file(name: str) -> bool:
@@ -166,12 +163,9 @@ def _find_specs(model: str) -> dict[str, Spec | None]:
     path = Path(model).expanduser()
     if path.suffix.lower() in _CONFIGS:
         config = load_file(path)
-        spec = parse_spec(LightningModule, "model", config.get("model"), CLASSIFIER)
+        spec = parse_section("model", config.get("model")).as_dict()
         has_data = config.get("data") or spec["class_path"] == CLASSIFIER
-        return {
-            "model": spec,
-            "data": parse_spec(LightningDataModule, "data", config.get("data"), DIGITS) if has_data else None,
-        }
+        return {"model": spec, "data": parse_section("data", config.get("data")).as_dict() if has_data else None}
     if _is_weights_file(model):
         specs = recorded_specs(read(path))
         if "model" not in specs:

@@ -35,6 +35,7 @@ _LIMITS = ("ignore", "round_to", "min_channels", "max_sparsity")
 
 def inspect(subject: Subject, options: dict[str, Any], *, json: bool = False) -> None:
     """Show the channel groups, each one's share of the cost, what is protected, and the reachable minimum."""
+    options["round_to"] = options["round_to"] or 1  # where a target needs it, the default rounding gives way
     summary = prune_kit.Pruner(subject.network, subject.example, sparsity=0.0, **options).summary()
     print(dumps(summary, indent=2) if json else format_groups(summary))
 
@@ -108,7 +109,7 @@ def prune(
     calibrated = calibration_batches > 0 and subject.has_loader("train_dataloader")
     batches = subject.training_batches(calibration_batches) if calibrated else None
     small = prune_kit.prune(subject.network, subject.example, batches, **options)
-    save_with_origin(small, subject.specs, output)
+    save_with_origin(subject.whole_with(small), subject.specs, output)
     if scored:
         _, score_after = _pick(subject.validate(small, val_batches), metric)
     before, after = (measure(network, subject.example) for network in (subject.network, small))
@@ -116,7 +117,7 @@ def prune(
     if not subject.has_weights:
         print("The model's weights are as its constructor made them. Load trained ones with --weights.")
     if not calibrated:
-        print("The weights were not refitted, which costs accuracy: give --data, or fine-tune the result.")
+        print("The weights were not refitted, which costs accuracy: give --data, or fine-tune the result with fit.")
     print(f"Wrote {output}")
 
 

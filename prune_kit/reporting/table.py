@@ -36,7 +36,9 @@ def measure(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
         latency = _median_seconds(lambda: example.call(model, *inputs, **keywords), device)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
     shapes = ["×".join(map(str, tensor.shape)) for tensor in tensors_in((inputs, keywords))][:1]
+    weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     return {
+        "zeros": sum(int((weight == 0).sum()) for weight in weights) / max(sum(map(torch.numel, weights)), 1),
         "params": sum(parameter.numel() for parameter in model.parameters()),
         "macs": count_macs(model, example),
         "file_bytes": saved.tell(),
@@ -70,5 +72,8 @@ def format_table(
         rows.append((metric_name, shown[0], shown[1], change))
     lines = [columns(rows, "<>>>"), f"Latency: median, {after['setting']}."]
     if after["params"] == before["params"]:
-        lines.append("No layer changed shape: zeros alone make a model neither smaller nor faster.")
+        lines.append(
+            f"{after['zeros']:.1%} of the weights are zero. "
+            "No layer changed shape: zeros alone make a model neither smaller nor faster."
+        )
     return "\n".join(lines)

@@ -59,6 +59,20 @@ class ModuleWithData(Module):
         return Data().train_dataloader()
 
 
+class Wrapper(Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(4, 4)
+
+    def forward(self, images):
+        return self.head(self.net(images))
+
+
+class Buggy(Module):
+    def training_step(self, batch):
+        return int("a bug")
+
+
 class TwoInputs(nn.Module):
     def __init__(self):
         super().__init__()

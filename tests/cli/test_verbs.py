@@ -9,23 +9,13 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from PIL import Image
-from torch.utils.flop_counter import FlopCounterMode
 
 import prune_kit
 from tests.cli import project
+from tests.cli.helpers import macs, row
 
 NETWORK = "tests.cli.project.network --input_shape [1,4,6,6]"
 MODULE = "tests.cli.project.Module --data tests.cli.project.Data"
-
-
-def macs(model, *shape):
-    with FlopCounterMode(display=False) as counter:
-        model.eval()(torch.randn(shape))
-    return counter.get_total_flops() // 2
-
-
-def row(table, label):
-    return next(line for line in table.splitlines() if line.startswith(label)).removeprefix(label).split()
 
 
 def test_inspect_shows_groups_protection_and_a_minimum_that_is_reachable(command):
@@ -66,6 +56,15 @@ def test_prune_refits_on_the_training_loader_and_scores_both_models(command):
         assert [float(cell) for cell in row(table, "val_loss")[:2]] == pytest.approx(losses, abs=1e-4)
         distances.append(F.mse_loss(small(images), dense(images)))
     assert distances[1] < distances[0] / 2
+
+
+def test_pruning_a_submodule_saves_the_whole_model(command):
+    dense = project.Wrapper()
+    prune_kit.save(dense, "dense.pt")
+    command("prune tests.cli.project.Wrapper --weights dense.pt --module net --keep_macs 0.5 --input_shape [1,4,6,6]")
+    small = prune_kit.load(project.Wrapper(), "pruned.pt")
+    assert macs(small.net, 1, 4, 6, 6) <= macs(dense.net, 1, 4, 6, 6) / 2
+    assert torch.equal(small.head.weight, dense.head.weight)
 
 
 def test_prune_takes_a_timing_function_for_speedup(command):
@@ -160,7 +159,7 @@ def test_a_mistake_gets_one_message_and_writes_nothing(command, line, cause):
 @pytest.mark.parametrize(
     ("module", "line", "extra"),
     [
-        ("jsonargparse", "fit", "cli"),
+        ("jsonargparse", "inspect resnet18", "cli"),
         ("sklearn", "fit", "demo"),
         ("onnxruntime", f"export {NETWORK}", "onnx"),
         ("matplotlib", "report run.ckpt", "plot"),
@@ -168,7 +167,7 @@ def test_a_mistake_gets_one_message_and_writes_nothing(command, line, cause):
 )
 def test_a_missing_extra_names_its_install_command(command, monkeypatch, module, line, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    assert f'pip install ".[{extra}]"' in command(line, fails=True)
+    assert f'pip install "prune-kit[{extra}]"' in command(line, fails=True)
 
 
 def test_a_checkpoint_cannot_import_code(command):

@@ -7,6 +7,7 @@ from prune_kit.reporting.table import format_table, measure
 
 def test_measure_counts_by_hand_and_touches_nothing(device, tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 64, 3, bias=False), nn.BatchNorm2d(64), nn.Dropout()).to(device)
+    nn.init.zeros_(model[0].weight[:16])
     images = torch.randn(2, 3, 10, 10, device=device)
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     random_state = torch.get_rng_state()
@@ -14,6 +15,7 @@ def test_measure_counts_by_hand_and_touches_nothing(device, tmp_path):
     figures = measure(model, (images,), {})
 
     assert figures["params"] == 64 * 27 + 2 * 64
+    assert figures["zeros"] == 0.25
     assert figures["macs"] == 2 * 8 * 8 * 64 * 27
     torch.save(state, tmp_path / "archive.pt")
     assert figures["file_bytes"] == pytest.approx((tmp_path / "archive.pt").stat().st_size, rel=0.05)
@@ -41,6 +43,7 @@ def test_table_sets_before_beside_after():
 
 
 def test_table_says_that_zeros_alone_gain_nothing():
-    table = format_table(BEFORE, BEFORE, "val_acc", None, 0.9)
+    table = format_table(BEFORE, BEFORE | {"zeros": 0.8}, "val_acc", None, 0.9)
+    assert "80.0% of the weights are zero" in table
     assert "zeros alone" in table
     assert table.splitlines()[5].split() == ["val_acc", "-", "0.9000"]

@@ -1,0 +1,96 @@
+"""Running a LightningModule's training_step on a copy, where it can log nothing and train nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import MagicMock
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import nn
+
+from prune_kit.callbacks.patching import replaced
+from prune_kit.copying import device_of, scratch_copy
+from prune_kit.naming import named_modules
+
+_SILENCED = (
+    *("log", "log_dict", "print", "clip_gradients"),
+    *("toggle_optimizer", "untoggle_optimizer", "toggled_optimizer"),
+)
+
+
+class _ReadOnlyTrainer:
+    """Answers for the real trainer, except with what a step could write to."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.logger, self.loggers = trainer.logger and MagicMock(), [MagicMock() for _ in trainer.loggers]
+        self.optimizers = [
+            MagicMock(param_groups=[group | {"params": []} for group in optimizer.param_groups])
+            for optimizer in trainer.optimizers
+        ]
+        self.schedulers = [MagicMock() for _ in trainer.lr_scheduler_configs]
+        self.save_checkpoint = MagicMock()
+        for optimizer in self.optimizers:
+            optimizer.step = lambda closure=None, **_: closure and closure()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trainer, name)
+
+
+@contextmanager
+def detached(copy: nn.Module, trainer: Trainer, losses: list[Any]) -> Iterator[None]:
+    """Let a copy read the trainer. What it passes to manual_backward goes to `losses`."""
+    stand_in = _ReadOnlyTrainer(trainer)
+
+    def one_or_all(items: list[Any]) -> Any:
+        return lambda *_, **__: items[0] if len(items) == 1 else items or None
+
+    with ExitStack() as stack:
+        for module in copy.modules():
+            if isinstance(module, LightningModule):
+                stubs = replaced(
+                    module,
+                    _trainer=stand_in,
+                    optimizers=one_or_all(stand_in.optimizers),
+                    lr_schedulers=one_or_all(stand_in.schedulers),
+                    manual_backward=lambda loss, *_, **__: losses.append(loss),
+                    **dict.fromkeys(_SILENCED, MagicMock()),
+                )
+                stack.enter_context(stubs)
+        yield
+
+
+def training_step(copy: Any, trainer: Trainer, batch: Any) -> list[Any]:
+    """The step's result, and its losses under manual optimisation."""
+    losses: list[Any] = []
+    takes_index = is_param_in_hook_signature(copy.training_step, "batch_idx", min_args=2)
+    with detached(copy, trainer, losses):
+        return [copy.training_step(batch, *[0] * takes_index), *losses]
+
+
+class Step:
+    """`Example.call` for the training_step around a copy of the submodule called `network`.
+
+    The result of the submodule called `last` is returned too, so that it counts as an output and keeps its width.
+    """
+
+    def __init__(self, trainer: Trainer, network: str, last: str | None = None) -> None:
+        self._trainer, self._module, self._network, self._last = trainer, trainer.lightning_module, network, last
+
+    def __call__(self, model: nn.Module, batch: Any) -> list[Any]:
+        whole = model
+        if self._network:
+            inside = named_modules(self._module)[self._network]
+            whole = scratch_copy(self._module, {id(inside): (placeholder := nn.Identity())})
+            whole.to(device_of(model), next(model.parameters()).dtype)
+            for parent in list(whole.modules()):
+                parent._modules.update({name: model for name, child in parent._modules.items() if child is placeholder})
+        outputs: list[Any] = []
+        with ExitStack() as hooks:
+            if self._last is not None:
+                last = named_modules(whole)[self._last]
+                hooks.enter_context(last.register_forward_hook(lambda _, __, output: outputs.append(output)))
+            return training_step(whole, self._trainer, batch) + outputs

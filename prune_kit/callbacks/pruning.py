@@ -1,0 +1,346 @@
+"""The callback: Lightning's hooks over a Pruner."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+
+from prune_kit.callbacks import monitors, ranks, report, resizing
+from prune_kit.callbacks.averages import averaged_tensors
+from prune_kit.callbacks.discovery import Usage, discover, find_network
+from prune_kit.callbacks.patching import wrapped
+from prune_kit.callbacks.ramp import DEFAULT_SCHEDULE, Ramp
+from prune_kit.checkpoints import CALLBACK_KEY, FORMAT_VERSION, check_format
+from prune_kit.copying import plain_copy
+from prune_kit.equivalence import first_line
+from prune_kit.naming import plain_name
+from prune_kit.optimizers import check_sliceable
+from prune_kit.options import Options, check_count, check_number
+from prune_kit.pruner import Pruner, UnplannedPruner
+
+
+class PruningCallback(Callback):
+    """Prunes the model to one target while it trains. docs/callback.md is the manual.
+
+    Args:
+        keep_macs: Target: the fraction of multiply-accumulates to keep.
+        keep_params: Target: the fraction of parameters to keep.
+        speedup: Target: a measured speed-up, such as 1.5.
+        sparsity: Target: the fraction of channels, kernels or weights to remove.
+        granularity: What is removed together: channel, kernel, weight or 2:4.
+        criterion: What to score by, or a function from a weight to its scores.
+        scope: Whether each layer loses the same share (layer), or all compete (global).
+        ignore: Name globs or types of modules to leave whole.
+        round_to: Keep widths at multiples of this.
+        min_channels: The least that any layer keeps.
+        max_sparsity: The most that a layer may lose, for all layers or by glob.
+        runtime: How speedup is timed: eager, compile, onnxruntime or a function.
+        start_epoch: The epoch at whose start pruning begins.
+        end_epoch: The epoch from whose start the target holds.
+        start_step: As start_epoch, in optimizer steps.
+        end_step: As end_epoch, in optimizer steps.
+        every_n_steps: Steps between two pruning events.
+        schedule: one_shot, linear, cubic, or a function from the ramp's elapsed share to the target's share.
+        module: Name of the submodule to prune. By default, all that trains.
+        shrink_at_target: Cut the live model once the target is reached, so that the rest of the run is faster.
+        penalty: Weight of a group-sparsity term that is added to the loss until the target is reached.
+        calibration_batches: Training batches on which each event refits the weights that stay.
+        distill: Weight of a loss term that follows the model as it was before the first event.
+        rewind_epoch: After each event, put the kept weights back to what they were at the start of this epoch.
+        verbose: Print a before/after table at the end.
+    """
+
+    def __init__(
+        self,
+        *,
+        keep_macs: float | None = None,
+        keep_params: float | None = None,
+        speedup: float | None = None,
+        sparsity: float | None = None,
+        granularity: str | Literal[124] = "channel",
+        criterion: str | Callable[[Tensor], Tensor] | None = None,
+        scope: str | None = None,
+        ignore: list[str | type[nn.Module]] | str | None = None,
+        round_to: int | None = None,
+        min_channels: int = 1,
+        max_sparsity: float | dict[Any, float] | None = None,
+        runtime: str | Callable[..., float] = "eager",
+        start_epoch: int | None = None,
+        end_epoch: int | None = None,
+        start_step: int | None = None,
+        end_step: int | None = None,
+        every_n_steps: int | None = None,
+        schedule: str | Callable[[float], float] = DEFAULT_SCHEDULE,
+        module: str | None = None,
+        shrink_at_target: bool = False,
+        penalty: float = 0.0,
+        calibration_batches: int = 0,
+        distill: float = 0.0,
+        rewind_epoch: int | None = None,
+        verbose: bool = True,
+    ) -> None:
+        given = locals()
+        self._options = Options.parse({name: given[name] for name in Options.__dataclass_fields__})
+        self._ramp = Ramp(**{name: given[name] for name in Ramp.__dataclass_fields__})
+        if not isinstance(module, str | None):
+            raise TypeError(f"module is the name of a submodule, such as 'backbone'; got a {type(module).__name__}.")
+        for name in ("penalty", "distill"):
+            check_number(name, given[name], lambda value: value >= 0, "at least 0")
+        check_count("calibration_batches", calibration_batches, 0)
+        if rewind_epoch is not None:
+            check_count("rewind_epoch", rewind_epoch, 0)
+        if shrink_at_target and self._options.granularity != "channel":
+            raise ValueError("shrink_at_target needs granularity='channel': no other changes a layer's shape.")
+        if criterion == "second_order" and not calibration_batches:
+            raise ValueError("criterion='second_order' needs calibration_batches.")
+        self._network = plain_name(module or "")
+        self._shrink_at_target, self._penalty, self._distill = shrink_at_target, penalty, distill
+        self._calibration_batches, self._rewind_epoch, self._verbose = calibration_batches, rewind_epoch, verbose
+        self._patches = ExitStack()
+        self._module: Callable[[], LightningModule | None] | None = None
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.history: list[dict[str, Any]] = []
+        """Costs and metrics at the end of each epoch."""
+        self._pruner: Pruner | None = None
+        self._usage: Usage | None = None
+        self._waiting: dict[str, Any] = {}  # "pruner" and "summary" of a state, until there is an engine to take it
+        self._origin: tuple[int, int] | None = None
+        self._validation_metrics: set[str] = set()
+        self._validated_in = self._scored_in = -1
+
+    @property
+    def pruner(self) -> Pruner:
+        """The engine. It is built on the first training batch."""
+        if self._pruner is None:
+            raise AttributeError(
+                "The pruner is built on the first training batch, in the process that trains. "
+                "To get a pruned model from a checkpoint, use prune_kit.load."
+            )
+        return self._pruner
+
+    @property
+    def filter_sums(self) -> Any:
+        """The latest [K, C] sums of |w| by layer name, computed at each epoch's start and at each event."""
+        return {} if self._pruner is None else self._pruner.filter_sums
+
+    def penalty(self) -> Tensor:
+        """The group-sparsity term, to scale and add to a loss yourself. It traces with `fullgraph=True`."""
+        return torch.zeros(()) if self._pruner is None else self._pruner.penalty()
+
+    @property
+    def state_key(self) -> str:
+        return CALLBACK_KEY
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not isinstance(trainer, Trainer):
+            raise TypeError(
+                f"The Trainer comes from {type(trainer).__module__.partition('.')[0]}, and PruningCallback is built on "
+                "lightning.pytorch. The two don't mix: import Trainer and LightningModule from lightning.pytorch."
+            )
+        if self._module is not None and self._module() is not pl_module:
+            self._start_afresh()
+        self._module = weakref.ref(pl_module)
+        strategy = trainer.strategy
+        if stage == "fit":
+            ranks.check_strategy(
+                trainer,
+                {
+                    "shrink_at_target": self._shrink_at_target,
+                    "calibration_batches": self._calibration_batches,
+                    "distill": self._distill,
+                },
+            )
+            self._retire_pruner()  # devices, wrappers and optimizers are about to change
+            if trainer.global_step == 0:
+                self._origin, self.history = None, []
+            monitors.hold_early_stopping(trainer, self._on_target, self._patches)
+        self._patches.enter_context(wrapped(strategy, "load_model_state_dict", partial(self._load_weights, trainer)))
+        if "save_checkpoint" not in vars(strategy):  # it stays, for checkpoints that are saved after the run
+            vars(strategy)["save_checkpoint"] = partial(self._save_checkpoint, strategy.save_checkpoint)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._patches.close()
+        if self._pruner is not None:
+            self._pruner._follow(find_network(pl_module, self._network))  # SyncBatchNorm has been swapped back
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._patches.close()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        find_network(pl_module, self._network)
+        self._ramp.check(trainer)
+        if self._shrink_at_target:
+            for optimizer in trainer.optimizers:
+                check_sliceable(optimizer)
+        if self._penalty:
+            self._patches.enter_context(wrapped(trainer.strategy, "backward", partial(self._backward, trainer)))
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._pruner is not None:
+            self._advance(trainer, 0)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._pruner is None:
+            self._begin(trainer, batch)
+        self._advance(trainer, batch_idx)
+
+    def _begin(self, trainer: Trainer, batch: Any) -> None:
+        self._usage = discover(trainer, self._network, batch)
+        pruner = self._build_pruner(trainer.lightning_module)
+        ranks.decide_once(trainer, pruner, pruner._plan)
+        for optimizer in trainer.optimizers:
+            self._patches.callback(pruner.attach(optimizer).remove)
+        self._pruner, self._waiting, self._scored_in = pruner, {}, -1
+        self._origin = self._origin or (trainer.current_epoch, trainer.global_step)
+
+    def _build_pruner(self, module: LightningModule) -> Pruner:
+        assert self._usage is not None
+        network, state = find_network(module, self._network), self._waiting.get("pruner")
+        analysed = network
+        if state and state["shrunk"]:
+            resizing.widen(analysed := plain_copy(network), state)
+        example = self._usage.timed if self._options.speedup else self._usage.traced
+        pruner = UnplannedPruner(analysed, example, **vars(self._options))
+        if state:
+            pruner.load_state_dict(state)
+        pruner._follow(network)
+        return pruner
+
+    def _advance(self, trainer: Trainer, batch_index: int) -> None:
+        pruner = self.pruner
+        assert self._origin is not None
+        if pruner.progress < 1:
+            monitors.forget_scores(trainer)
+            if (
+                self._rewind_epoch is not None
+                and pruner._snapshot is None
+                and trainer.current_epoch >= self._rewind_epoch
+            ):
+                pruner.snapshot()
+            progress = self._ramp.progress(trainer, self._origin, batch_index)
+            if progress > pruner.progress and pruner._can_score():
+                self._prune(trainer, progress)
+        if self._shrink_at_target and pruner.progress == 1 and not pruner._shrunk:
+            pruner.shrink_in_place()
+            resizing.cut_averages(trainer, self._network, pruner.state_dict())
+            ranks.rewrap(trainer)
+        if self._scored_in != trainer.current_epoch:
+            pruner.step(pruner.progress)
+            self._scored_in = trainer.current_epoch
+
+    def _prune(self, trainer: Trainer, progress: float) -> None:
+        pruner = self.pruner
+        ranks.decide_once(trainer, pruner, partial(pruner.step, progress))
+        self._scored_in = trainer.current_epoch
+        if self._rewind_epoch is not None and pruner._snapshot is not None:
+            pruner.rewind()
+        for tensors in averaged_tensors(trainer, self._network, pruner._strategy.masked):
+            pruner._mask(tensors)
+
+    def _backward(self, trainer: Trainer, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._penalty and not self._on_target():
+            loss = loss + self._penalty / trainer.accumulate_grad_batches * self.penalty()
+        return backward(loss, *args, **kwargs)
+
+    def _on_target(self) -> bool:
+        progress = self._pruner.progress if self._pruner else self._waiting.get("pruner", {}).get("progress")
+        return progress == 1
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._validated_in = trainer.current_epoch
+            self._validation_metrics = set(trainer._logger_connector.metrics["callback"])
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._pruner is not None:
+            stale = () if self._validated_in == trainer.current_epoch else self._validation_metrics
+            row = report.log_epoch(trainer, self._pruner, stale)
+            self.history = [earlier for earlier in self.history if earlier["epoch"] < row["epoch"]] + [row]
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._pruner is None or self._usage is None or trainer.fast_dev_run:
+            return
+        pruner, network = self._pruner, find_network(pl_module, self._network)
+        if pruner.progress < 1:
+            name, value = self._options.target
+            rank_zero_warn(
+                f"Training ended short of the pruning target: {pruner.progress:.0%} of the way to {name}={value}. "
+                "Resume the run, or end the ramp earlier."
+            )
+        if not trainer.is_global_zero:
+            return
+        try:
+            report.log_figures(trainer, pruner, self.history)
+            if self._verbose:
+                pl_module.print(report.final_table(trainer, pruner, network, self._usage.timed, self.history))
+        except Exception as error:  # no fault in a report is worth a finished run
+            rank_zero_warn(f"The run is complete, but its pruning report failed: {first_line(error)}")
+
+    def _engine_state(self) -> dict[str, Any]:
+        if self._pruner is None:
+            return self._waiting
+        return {"pruner": self._pruner.state_dict(), "summary": self._pruner.summary()}
+
+    def _retire_pruner(self) -> None:
+        self._waiting, self._pruner = self._engine_state(), None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "module": self._network,
+            "origin": self._origin,
+            "history": list(self.history),
+            **self._engine_state(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._check_state(state_dict)
+        self._origin, self.history = state_dict["origin"], list(state_dict["history"])
+        self._waiting = {key: state_dict[key] for key in ("pruner", "summary") if key in state_dict}
+        if self._pruner is not None and self._module is not None and (module := self._module()):
+            self._pruner = self._build_pruner(module)
+
+    def _check_state(self, state: dict[str, Any]) -> None:
+        check_format(state, "The checkpoint's pruning state")
+        if state["module"] != self._network:
+            raise ValueError(f"The checkpoint was pruned with module={state['module'] or None!r}, so use that again.")
+
+    def _load_weights(
+        self, trainer: Trainer, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        """Lightning loads weights before any callback sees the checkpoint, and a shrunk model's have other shapes."""
+        state = checkpoint.get("callbacks", {}).get(CALLBACK_KEY)
+        if state:
+            self._check_state(state)
+        find_network(trainer.lightning_module, self._network)
+        now = self._engine_state().get("pruner")
+        resizing.fit_to_checkpoint(trainer, self._network, now, state and state.get("pruner"))
+        if not state:
+            self._start_afresh()
+        load(checkpoint, *args, **kwargs)
+
+    def _save_checkpoint(
+        self, save: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        """A weights-only checkpoint has no callback's state, and can't be shrunk without ours."""
+        if "callbacks" not in checkpoint:
+            state = self.state_dict()
+            if "pruner" in state:
+                state["pruner"] = state["pruner"] | {"snapshot": None, "taylor": None}
+            checkpoint["callbacks"] = {CALLBACK_KEY: state}
+        save(checkpoint, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as one inside a copy of the module, holds no engine and nothing of the run."""
+        live = {"_pruner": None, "_usage": None, "_module": None, "_patches": ExitStack()}
+        return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")} | live

@@ -1,0 +1,156 @@
+"""How far towards its target a run should be at each step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+
+from lightning.pytorch import Trainer
+
+from prune_kit.options import check_count, check_number
+
+DEFAULT_SCHEDULE = "cubic"
+DEFAULT_START, DEFAULT_END = Fraction(1, 10), Fraction(6, 10)  # of the run
+DEFAULT_EVENTS = 8  # a default ramp that spans fewer epochs than this also prunes within epochs
+EVENTS_BY_STEP = 20  # of a ramp in steps, unless every_n_steps is given
+
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "one_shot": lambda done: 1.0,
+    "linear": lambda done: done,
+    "cubic": lambda done: 1 - (1 - done) ** 3,  # Zhu and Gupta, 2017
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ramp:
+    """Progress depends on the trainer's position alone, so a resumed run picks it up exactly.
+
+    `origin` is the epoch and step at which pruning joined the run: defaults are fractions of what was left then.
+    """
+
+    start_epoch: int | None
+    end_epoch: int | None
+    start_step: int | None
+    end_step: int | None
+    every_n_steps: int | None
+    schedule: str | Callable[[float], float]
+
+    def __post_init__(self) -> None:
+        for unit in ("epoch", "step"):
+            start, end = self._given(unit)
+            for name, value in ((f"start_{unit}", start), (f"end_{unit}", end)):
+                if value is not None:
+                    check_count(name, value, 0)
+            if start is not None and end is not None and start > end:
+                raise ValueError(f"start_{unit}={start} comes after end_{unit}={end}.")
+        if self._is_given("epoch") and self._is_given("step"):
+            raise ValueError("Give start_epoch and end_epoch, or start_step and end_step, but not a mix of them.")
+        if self.every_n_steps is not None:
+            check_count("every_n_steps", self.every_n_steps)
+        if not callable(self.schedule) and self.schedule not in SCHEDULES:
+            raise ValueError(
+                f"schedule must be {', '.join(map(repr, SCHEDULES))} or a function; got {self.schedule!r}."
+            )
+        values = [self._shape(done / 100) for done in range(1, 101)]
+        if values != sorted(values):
+            raise ValueError("schedule must never fall: pruned weights don't come back.")
+        if not math.isclose(values[-1], 1):
+            raise ValueError(f"schedule(1.0) must be 1, which is the whole target; got {values[-1]}.")
+
+    def _given(self, unit: str) -> tuple[int | None, int | None]:
+        return (self.start_step, self.end_step) if unit == "step" else (self.start_epoch, self.end_epoch)
+
+    def _is_given(self, unit: str) -> bool:
+        return self._given(unit) != (None, None)
+
+    def _shape(self, done: float) -> float:
+        value = (self.schedule if callable(self.schedule) else SCHEDULES[self.schedule])(done)
+        check_number(f"schedule({done:g})", value, lambda value: 0 <= value <= 1 + 1e-9, "from 0 to 1")
+        return min(float(value), 1.0)
+
+    def _unit(self, trainer: Trainer) -> str:
+        if self._is_given("epoch") or self._is_given("step"):
+            return "epoch" if self._is_given("epoch") else "step"
+        epochs_end_first = trainer.estimated_stepping_batches < trainer.max_steps
+        return "epoch" if trainer.max_steps == -1 or epochs_end_first else "step"
+
+    def _bounds(self, trainer: Trainer, origin: tuple[int, int]) -> tuple[Fraction, Fraction]:
+        unit = self._unit(trainer)
+        start, end = self._given(unit)
+        first, length = origin[unit == "step"], _length(trainer, unit)
+        if end is None and length is None:
+            raise ValueError(f"The run has no known length in {unit}s. Give end_{unit}, or set max_{unit}s.")
+
+        def at(share: Fraction) -> Fraction:
+            span = (length or end or 0) - first
+            within_one_epoch = span == 1 and unit == "epoch" and trainer.num_training_batches < math.inf
+            return first + (share * span if within_one_epoch else Fraction(math.floor(share * span)))
+
+        if end is not None:
+            return min(at(DEFAULT_START), Fraction(end)) if start is None else Fraction(start), Fraction(end)
+        if start is not None:
+            return Fraction(start), max(at(DEFAULT_END), Fraction(start))
+        return at(DEFAULT_START), at(DEFAULT_END)
+
+    def start(self, trainer: Trainer, origin: tuple[int, int]) -> Fraction:
+        return self._bounds(trainer, origin)[0]
+
+    def check(self, trainer: Trainer) -> None:
+        """Refuse a ramp that can't end within the run."""
+        if trainer.fast_dev_run:
+            return
+        unit = self._unit(trainer)
+        self._bounds(trainer, (0, 0))
+        # With several optimizers a run takes more steps than its batches suggest, so only max_steps is certain.
+        limit = _length(trainer, unit) if unit == "epoch" or len(trainer.optimizers) == 1 else trainer.max_steps
+        if unit == "epoch" and trainer.max_epochs == -1:
+            return
+        for name, value in zip(("start", "end"), self._given(unit)):
+            if value is not None and limit is not None and 0 <= limit <= value:
+                raise ValueError(
+                    f"{name}_{unit}={value} is never reached: the run's last {unit} is {limit - 1}, counting from 0. "
+                    f"Lower {name}_{unit}, or raise max_{unit}s."
+                )
+
+    def progress(self, trainer: Trainer, origin: tuple[int, int], batch_index: int) -> float:
+        start, end = self._bounds(trainer, origin)
+        if self._unit(trainer) == "step":
+            position = Fraction(trainer.global_step)
+            interval = Fraction(self.every_n_steps or max(1, math.ceil((end - start) / (EVENTS_BY_STEP - 1))))
+        else:
+            position, interval = Fraction(trainer.current_epoch), Fraction(1)
+            if steps := _steps_per_epoch(trainer):
+                position += Fraction(min(batch_index // trainer.accumulate_grad_batches, steps - 1), steps)
+                if self.every_n_steps:
+                    interval = Fraction(self.every_n_steps, steps)
+                elif not self._is_given("epoch") and start < end:
+                    interval = min(interval, (end - start) / max(DEFAULT_EVENTS - 1, 1))
+        if position < start:
+            return 0.0
+        if position >= end:
+            return 1.0
+        # The first event, at the start, already prunes.
+        return self._shape(float(((position - start) // interval + 1) * interval / (end - start + interval)))
+
+
+def _length(trainer: Trainer, unit: str) -> int | None:
+    if unit == "step":
+        steps = trainer.estimated_stepping_batches
+        return int(steps) if 0 <= steps < math.inf else None
+    if trainer.max_epochs != -1:
+        return trainer.max_epochs
+    if trainer.max_steps == -1 or trainer.num_training_batches == math.inf:
+        return None
+    return math.ceil(trainer.max_steps / _steps_per_epoch(trainer))
+
+
+def _steps_per_epoch(trainer: Trainer) -> int:
+    """0 during the first epoch of an iterable data set, whose length is not known yet."""
+    batches = trainer.num_training_batches
+    if batches == math.inf:
+        seen = trainer.fit_loop.epoch_loop.batch_progress
+        earlier = seen.total.ready - seen.current.ready
+        batches = earlier // trainer.current_epoch if trainer.current_epoch else 0
+    return math.ceil(batches / trainer.accumulate_grad_batches)

@@ -1,0 +1,69 @@
+"""What a run shows: a row for each epoch, and a table and figures at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+from torch import nn
+
+from prune_kit.callbacks.resizing import widen
+from prune_kit.copying import plain_copy
+from prune_kit.example import Example
+from prune_kit.pruner import Pruner
+from prune_kit.reporting.figures import make_figures
+from prune_kit.reporting.table import format_table, measure
+
+PREFIX = "pruning/"
+
+
+def log_epoch(trainer: Trainer, pruner: Pruner, stale: Collection[str]) -> dict[str, Any]:
+    """Log the epoch's costs, and return its row of the history. `stale` names metrics left from an earlier epoch."""
+    totals = pruner._strategy.totals()
+    logged = {"sparsity": totals["sparsity"], "progress": pruner.progress}
+    logged |= {f"{cost}_kept": totals[cost]["kept"] / totals[cost]["dense"] for cost in ("macs", "params")}
+    trainer.lightning_module.log_dict({PREFIX + name: float(value) for name, value in logged.items()}, sync_dist=True)
+    return {
+        "epoch": trainer.current_epoch,
+        "step": trainer.global_step,
+        "progress": pruner.progress,
+        "sparsity": float(totals["sparsity"]),
+        "macs": totals["macs"]["kept"],
+        "params": totals["params"]["kept"],
+        "metrics": {
+            name: float(value)
+            for name, value in trainer.callback_metrics.items()
+            if not name.startswith(PREFIX) and name not in stale and value.numel() == 1
+        },
+    }
+
+
+def final_table(
+    trainer: Trainer, pruner: Pruner, network: nn.Module, example: Example, history: Sequence[Mapping[str, Any]]
+) -> str:
+    dense = plain_copy(network)
+    if pruner._shrunk:
+        widen(dense, pruner.state_dict())
+    columns = measure(dense, example), measure(pruner.shrink(), example)
+    last = history[-1]["metrics"] if history else {}
+    monitored = [getattr(callback, "monitor", None) for callback in trainer.checkpoint_callbacks]
+    names = sorted(last, key=lambda name: (name not in monitored, "val" not in name, "loss" in name))
+    if not names:
+        return format_table(*columns)
+    unpruned = [row["metrics"][names[0]] for row in history if not row["progress"] and names[0] in row["metrics"]]
+    return format_table(*columns, names[0], unpruned[-1] if unpruned else None, last[names[0]])
+
+
+def log_figures(trainer: Trainer, pruner: Pruner, history: Sequence[Mapping[str, Any]]) -> None:
+    loggers = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger | WandbLogger)]
+    if not loggers or find_spec("matplotlib") is None:
+        return
+    for name, figure in make_figures(pruner.summary(), pruner.filter_sums, history).items():
+        for logger in loggers:
+            if isinstance(logger, WandbLogger):
+                logger.log_image(PREFIX + name, [figure])
+            else:
+                logger.experiment.add_figure(PREFIX + name, figure, trainer.global_step, close=False)

@@ -1,0 +1,107 @@
+"""Each script in examples/ runs as written, on less data."""
+
+import os
+import runpy
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import sklearn.datasets
+import timm
+import torch
+import torchvision
+from lightning.pytorch import Trainer
+from PIL import Image
+from torch import nn
+
+import prune_kit
+from tests.cli.helpers import macs
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    """Runs a script in an empty folder, and returns its variables."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # Lightning leaves its seed there
+    digits = sklearn.datasets.load_digits()
+    digits.images, digits.target = digits.images[:100], digits.target[:100]
+    monkeypatch.setattr(sklearn.datasets, "load_digits", lambda: digits)
+
+    def run(name, *args):
+        monkeypatch.setattr(sys, "argv", [name, *args])
+        return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+
+    return run
+
+
+def conv_weights(model):
+    return [layer.weight.detach() for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+
+
+def test_every_example_has_a_test():
+    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= globals().keys()
+
+
+def test_trainer(example):
+    script = example("trainer")
+    assert 0.48 <= macs(script["small"], 1, 1, 8, 8) / macs(script["build"](), 1, 1, 8, 8) <= 0.5
+
+
+def test_compiled(example):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    with torch.compiler.set_stance(force_backend=backend):
+        script = example("compiled")
+    (graph,) = graphs
+    assert "filter_l1" in graph.code
+    kernels = torch.cat([(weight == 0).all(3).all(2).flatten() for weight in conv_weights(script["module"])])
+    assert kernels.float().mean() == pytest.approx(0.8, abs=0.01)
+
+
+def test_plain_loop(example):
+    script = example("plain_loop")
+    dense = torchvision.models.resnet18(num_classes=10)
+    before = sum(map(torch.numel, dense.parameters()))
+    small = prune_kit.load(dense, "pruned.pt")
+    assert 0.23 <= sum(map(torch.numel, small.parameters())) / before <= 0.25
+    torch.testing.assert_close(small.state_dict(), script["model"].state_dict())
+
+
+def test_fabric_loop(example, capsys):
+    first = example("fabric_loop")
+    for weight in conv_weights(first["network"])[1:]:  # the stem has one input channel
+        assert ((weight.movedim(1, -1).reshape(-1, 4) == 0).sum(1) >= 2).all()
+    assert "epoch 5" in capsys.readouterr().out
+    resumed = example("fabric_loop")
+    assert "epoch" not in capsys.readouterr().out
+    assert resumed["pruner"].progress == 1
+    torch.testing.assert_close(resumed["network"].state_dict(), first["network"].state_dict())
+
+
+def test_timm_resnet(example, monkeypatch):
+    create = timm.create_model
+    small_input = {"input_size": (3, 32, 32)}
+    monkeypatch.setattr(timm, "create_model", lambda name, **_: create(name, pretrained_cfg_overlay=small_input))
+    monkeypatch.setitem(timm.models.resnet.__dict__, "ResNet", partial(timm.models.ResNet, channels=(16, 32, 32, 64)))
+    for index in range(10):
+        Image.fromarray(torch.randint(256, (40, 40, 3), dtype=torch.uint8).numpy()).save(f"{index}.jpg")
+    script = example("timm_resnet", ".")
+    assert 0.6 <= macs(script["small"], 1, 3, 32, 32) / macs(script["model"], 1, 3, 32, 32) <= 0.7
+    torch.testing.assert_close(script["reloaded"].eval()(script["images"]), script["small"](script["images"]))
+
+
+def test_segmentation(example, monkeypatch):
+    monkeypatch.setattr("lightning.pytorch.Trainer", partial(Trainer, limit_train_batches=1, limit_val_batches=1))
+    script = example("segmentation")
+    build = script["Segmenter"]
+    small = prune_kit.load(build(), next(Path().rglob("*.ckpt")))
+    assert 0.48 <= macs(small, 1, 3, 64, 64) / macs(build(), 1, 3, 64, 64) <= 0.5
+    assert small(torch.randn(1, 3, 64, 64)).shape == (1, 4, 64, 64)
+    assert "LR-ASPP on discs" in Path("report.html").read_text(encoding="utf-8")
