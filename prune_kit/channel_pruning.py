@@ -22,12 +22,13 @@ from prune_kit.graph.groups import FIXED
 from prune_kit.layers import Layer
 from prune_kit.options import Options
 from prune_kit.strategy import Evidence
-from prune_kit.widths import ROUNDING, Ladder
+from prune_kit.widths import CLOSE_ENOUGH, ROUNDING, Ladder
 
 # Tensor cores and vector units want multiples of 8. Finer steps are for targets that those cannot reach.
 DEFAULT_ROUNDINGS = (8, 4, 2, 1)
 # What a unit costs depends on its neighbours' widths, so a long way down is priced anew at each such factor.
 STAGE = 0.7
+EVEN_SHARE = 0.75
 
 
 class ChannelPruning:
@@ -36,7 +37,7 @@ class ChannelPruning:
     def __init__(
         self, model: nn.Module, example: Example, options: Options, ignored: set[str], limits: Mapping[str, float]
     ) -> None:
-        self._model, self._example, self._options = model, example, options
+        self.model, self._example, self._options = model, example, options
         self._analysis = analyse(model, example, ignored)
         self.graph = graph = self._analysis.graph
         if not graph.groups:
@@ -100,7 +101,7 @@ class ChannelPruning:
         scores = np.abs(scores)
         losses = step_losses(graph, ladder, criterion, scores, self.keep, removal_order(graph, scores, self.keep))
         losses *= ladder.upper - ladder.lower
-        kept, speedup = plan_widths(self._model, self._example, graph, ladder, losses, self._options)
+        kept, speedup = plan_widths(self.model, self._example, graph, ladder, losses, self._options)
         self.plan = {"kept": kept.tolist(), "speedup": float(speedup)}
 
     def select(self, progress: float, evidence: Evidence) -> None:
@@ -113,25 +114,32 @@ class ChannelPruning:
             assert self.plan is not None
             kept = np.minimum(self.kept, self._ladder.part_way(np.array(self.plan["kept"]), progress))
         else:
-            kept = self._within_budget(progress, evidence, scores, order)
+            kept = self._within_budget(1.0, evidence, scores, order, self._ladder.minimum)
+            if progress < 1:  # masks only grow, so a detour now could rule out the widths that land on the target
+                kept = self._within_budget(progress, evidence, scores, order, kept)
         keep = np.empty_like(self.keep)
         keep[order] = np.arange(len(order)) >= (graph.sizes.cumsum() - kept)[graph.group_of_unit]
         self.set_keep(keep)
 
-    def _within_budget(self, progress: float, evidence: Evidence, scores: np.ndarray, order: np.ndarray) -> np.ndarray:
+    def _within_budget(
+        self, progress: float, evidence: Evidence, scores: np.ndarray, order: np.ndarray, floor: np.ndarray
+    ) -> np.ndarray:
         ladder, cost, kept = self._ladder, self._cost, self.kept
-        budget = cost.total(self.graph.sizes) * (1 - progress * (1 - self._options.fraction_kept))
+        dense = cost.total(self.graph.sizes)
+        budget = dense * (1 - progress * (1 - self._options.fraction_kept))
         estimates_loss = evidence.criterion in LOSS_ESTIMATES
         if (self._options.scope or ("global" if estimates_loss else "layer")) == "layer":
-            return ladder.choose(cost, budget, ladder.evenly(), kept)
+            return ladder.choose(cost, budget, ladder.evenly(), kept, floor)
         losses = ladder.rising(step_losses(self.graph, ladder, evidence.criterion, scores, self.keep, order))
         if not estimates_loss:
-            return ladder.choose(cost, budget, losses, kept)
+            return ladder.choose(cost, budget, losses, kept, floor)
+        even = ladder.choose(cost, budget, ladder.evenly(), kept, floor)
+        floor = np.maximum(floor, ladder.at_least(EVEN_SHARE * even))
         stages = max(1, math.ceil(math.log(budget / cost.total(kept), STAGE)))
         for remaining in reversed(range(stages)):
             price = np.maximum(cost.marginal(kept), 1e-30)[ladder.group]
-            kept = ladder.choose(cost, budget / STAGE**remaining, losses / price, kept)
-        return kept
+            kept = ladder.choose(cost, budget / STAGE**remaining, losses / price, kept, floor)
+        return kept if cost.total(kept) >= min(cost.total(even), budget - CLOSE_ENOUGH * dense) else even
 
     def set_keep(self, keep: np.ndarray) -> None:
         self.keep = keep
@@ -144,7 +152,7 @@ class ChannelPruning:
         return self._views
 
     def cuts(self) -> Cuts:
-        return Cuts.of(self.graph, self.keep, self._model)
+        return Cuts.of(self.graph, self.keep, self.model)
 
     def check_shrink(self, model: nn.Module) -> None:
         fault = shrink_fault(model, self.graph, self.keep, self._example, self._analysis.training)

@@ -13,6 +13,7 @@ from prune_kit.criteria import Criterion, distances_to_others, per_weight
 from prune_kit.graph.groups import FIXED, Graph
 from prune_kit.layers import Layer, check_finite, pair_sums
 from prune_kit.ops import margins
+from prune_kit.sharding import whole
 from prune_kit.strategy import Evidence
 from prune_kit.widths import Ladder
 
@@ -68,10 +69,10 @@ class UnitScorer:
         for axis in graph.axes:
             tensor, use = evidence.tensors[axis.tensor], graph.weights.get(axis.tensor)
             if criterion == "bn_scale" and axis.tensor in graph.norm_scales:
-                values = tensor.abs()
+                values = whole(tensor).abs()
             elif criterion == "fpgm" and use and axis.axis == use.output_axis:
                 alive = torch.from_numpy(np.append(keep, True)[axis.units]).to(tensor.device)
-                values = distances_to_others(tensor.transpose(0, axis.axis), alive)
+                values = distances_to_others(whole(tensor).transpose(0, axis.axis), alive)
             else:
                 continue
             check_finite([Layer(axis.tensor, ())], [values], "scores")

@@ -60,6 +60,11 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The contents of a file, without running any code from it."""
+    if Path(path, "meta.pt").expanduser().is_file():
+        raise ValueError(
+            f"{path} is a sharded checkpoint, whose index is a pickle. If you trust it, make one file of it with: "
+            "python -m lightning.pytorch.utilities.consolidate_checkpoint FOLDER"
+        )
     with Path(path).expanduser().open("rb") as file:
         try:
             contents = torch.load(file, map_location="cpu", weights_only=True)

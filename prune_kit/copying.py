@@ -12,19 +12,22 @@ from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 from torch.utils._pytree import tree_leaves
 
+from prune_kit.sharding import gather_into
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def plain_copy(model: Model, substitutes: Mapping[int, Any] | None = None) -> Model:
     """A deep copy with no gradients and nothing compiled in it: a compiled wrapper would call the original.
 
-    `substitutes` gives, by id, what stands in the copy for some of the model's parts.
+    A sharded model is gathered. `substitutes` gives, by id, what stands in the copy for some of the model's parts.
     """
     memo = dict(substitutes or {})
     for module in model.modules():
         for value in tree_leaves(vars(module)):
             if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these
                 memo[id(value)] = value.detach().clone()
+    gather_into(memo, model)
     duplicate = _uncompiled(copy.deepcopy(model, memo))
     for module in duplicate.modules():
         for name, child in module._modules.items():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from prune_kit.layers import Layer
+from prune_kit.sharding import whole
 
 Criterion = str | Callable[[Tensor], Tensor]
 Reduce = Callable[[Sequence[Tensor]], Tensor]
@@ -19,7 +20,7 @@ def per_weight(criterion: Criterion, layers: Sequence[Layer], weights: Sequence[
         return [weight.float().square() for weight in weights]
     scores = []
     for layer, weight in zip(layers, weights):
-        score = criterion(weight.detach().clone())  # the function may work in place
+        score = criterion(whole(weight.detach()).clone())  # the function may work in place
         if not isinstance(score, Tensor) or score.shape != weight.shape:
             got = f"shape {list(score.shape)}" if isinstance(score, Tensor) else type(score).__name__
             raise ValueError(

@@ -18,6 +18,7 @@ from prune_kit.cuts import Cuts
 from prune_kit.example import Example
 from prune_kit.layers import Layer, check_finite, find_layers, pair_sums
 from prune_kit.options import Options
+from prune_kit.sharding import whole
 from prune_kit.strategy import Evidence
 from prune_kit.thresholds import lower_two_of_four, lowest
 
@@ -82,13 +83,13 @@ class EntryPruning:
     def _check_reach(self) -> float:
         """The worth of the entries that must go in the end."""
         options = self._options
-        whole: float = self._dense_macs if options.keep_macs else self._dense_params
+        total: float = self._dense_macs if options.keep_macs else self._dense_params
         if options.sparsity is not None:
-            whole = float(self._worth @ self._lengths)
-        goal, most = whole * (1 - options.fraction_kept), float(self._worth @ self._most)
+            total = float(self._worth @ self._lengths)
+        goal, most = total * (1 - options.fraction_kept), float(self._worth @ self._most)
         if goal > most + 0.5:
             cause = f"That is with min_channels={options.min_channels} and max_sparsity={options.max_sparsity}."
-            raise options.unreachable(1 - most / whole, cause)
+            raise options.unreachable(1 - most / total, cause)
         return float(goal)
 
     def _split(self, flat: Tensor) -> list[Tensor]:
@@ -97,7 +98,7 @@ class EntryPruning:
     def reduce(self, values: Sequence[Tensor]) -> Tensor:
         if self.scores_pairs:
             return pair_sums(values, signed=True).flat.float()
-        return torch.cat([value.reshape(-1) for value in values]).float()
+        return torch.cat([whole(value).reshape(-1) for value in values]).float()
 
     def _scores(self, evidence: Evidence, across_layers: bool) -> Tensor:
         """A new float32 tensor: above zero for the entries still kept, zero for the others."""

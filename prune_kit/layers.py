@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
@@ -12,6 +13,7 @@ from prune_kit.graph.groups import layer_name
 from prune_kit.graph.tracer import is_within
 from prune_kit.naming import named_modules
 from prune_kit.ops import FilterSums, filter_l1
+from prune_kit.sharding import all_rows, is_sharded, local
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,14 @@ def find_layers(model: nn.Module, outside: Sequence[str]) -> tuple[list[Layer], 
 
 
 def pair_sums(values: Sequence[Tensor], *, signed: bool = False) -> FilterSums:
-    """`filter_l1` for tensors shaped like the weights of Linear, Conv1d, Conv2d or Conv3d."""
+    """`filter_l1` for tensors shaped like the weights of Linear, Conv1d, Conv2d or Conv3d.
+
+    Of sharded tensors, each rank sums its own rows, and only the sums are exchanged.
+    """
+    if any(map(is_sharded, values)):
+        own = pair_sums([local(value) for value in values], signed=signed)
+        flat = torch.cat([all_rows(value, sums).flatten() for value, sums in zip(values, own)])
+        return FilterSums(flat, [value.shape for value in values])
     return filter_l1([value if value.ndim == 4 else _as_rank_4(value) for value in values], signed=signed)
 
 

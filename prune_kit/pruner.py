@@ -26,6 +26,7 @@ from prune_kit.ops import MaskApplier, apply_masks_
 from prune_kit.optimizers import Attachment, forget_autograd_shapes, sliced_state, unwrapped
 from prune_kit.options import Options, check_number
 from prune_kit.penalty import group_lasso
+from prune_kit.sharding import local, local_rows, sharded_modules, whole
 from prune_kit.strategy import Evidence, Strategy
 
 
@@ -47,8 +48,12 @@ class Pruner:
     ) -> None:
         self._options = Options.parse(options)
         self._example = Example.of(example_inputs, example_kwargs)
-        self._model = model
         _check_model(model, self._example, self._options)
+        live, self._sharded = model, sharded_modules(model)
+        if self._sharded:
+            if self._options.speedup:
+                raise ValueError("speedup can't be used with a sharded model. Give keep_macs instead.")
+            model = plain_copy(model)  # gathered once, for the analysis
         ignored = {name for pattern in self._options.ignore for name in tensors_matching(model, pattern, "ignore")}
         limits: dict[str, float] = {}
         for pattern, limit in self._options.limits.items():  # a later pattern overrides an earlier one
@@ -56,7 +61,6 @@ class Pruner:
         kind = ChannelPruning if self._options.granularity == "channel" else EntryPruning
         self._strategy: Strategy = kind(model, self._example, self._options, ignored, limits)
 
-        self._slots = tensor_slots(model)
         self._shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
         self._dense_shapes = {name: list(shape) for name, shape in dense_shapes(model).items()}
         first = self._strategy.layers if self._strategy.scores_pairs else []
@@ -76,6 +80,7 @@ class Pruner:
         self._shrunk = False
         self.filter_sums: Mapping[str, Tensor] = {}
         """The [K, C] sums of |w| that the latest `step` saw, by layer name."""
+        self._follow(live)
         if self._plans_at_once:
             self._plan()
 
@@ -113,6 +118,8 @@ class Pruner:
         self._apply_masks()
 
     def _select_and_refit(self, progress: float, l1: Tensor | None, calibration: Iterable[Any]) -> None:
+        if self._sharded:
+            raise ValueError("calibration can't be used with a sharded model.")
         weights = self._live(layer.weight for layer in self._strategy.layers)
         check_finite(self._strategy.layers, weights, "weights")
         batches = Batches(calibration, self._example, scratch_copy(self._model))
@@ -137,14 +144,13 @@ class Pruner:
 
     def penalty(self) -> Tensor:
         """A group-lasso term to scale and add to the loss. It traces with `fullgraph=True`."""
+        if self._sharded:
+            raise ValueError("The penalty can't be used with a sharded model.")
         return group_lasso(self._live([layer.weight for layer in self._strategy.layers]), self._options.granularity)
 
     def shrink(self) -> Any:
         """A smaller copy of the model, checked against the masked one. Granularities but "channel" keep the shapes."""
-        return self._shrunk_copy(self._model)
-
-    def _shrunk_copy(self, model: Model) -> Model:
-        smaller = plain_copy(model)
+        smaller = plain_copy(self._model)
         if not self._shrunk:
             self._mask(named_tensors(smaller))
             self._check_shrink(smaller)
@@ -157,6 +163,8 @@ class Pruner:
             raise RuntimeError(f"The model can shrink in place only at progress 1; it is at {self._progress:g}.")
         if self._shrunk or not isinstance(self._strategy, ChannelPruning):
             return
+        if self._sharded:
+            raise ValueError("A sharded model can't shrink in place. shrink() gathers a smaller copy.")
         self._check_shrink(self._model)
         self._cut_live_model()
 
@@ -176,9 +184,8 @@ class Pruner:
 
     def snapshot(self) -> None:
         """Remember the model's parameters and buffers for `rewind`."""
-        self._snapshot = {
-            name: value.detach().to("cpu", copy=True) for name, value in named_tensors(self._model).items()
-        }
+        tensors = zip(self._slots, self._live(self._slots))
+        self._snapshot = {name: whole(tensor.detach()).to("cpu", copy=True) for name, tensor in tensors}
 
     @torch.no_grad()
     def rewind(self) -> None:
@@ -186,7 +193,7 @@ class Pruner:
         if self._snapshot is None:
             raise RuntimeError("There is nothing to rewind to: call snapshot() first.")
         for tensor, values in zip(self._live(self._snapshot), self._snapshot.values()):
-            tensor.copy_(values)
+            local(tensor).copy_(local_rows(tensor, values))
         self._apply_masks()
 
     def state_dict(self) -> dict[str, Any]:
@@ -239,6 +246,8 @@ class Pruner:
 
     def _live(self, names: Iterable[str]) -> list[Tensor]:
         """Looked up each time, because moving or sharding a model can replace its tensors."""
+        for module in self._sharded:  # a forward with no backward leaves gathered copies in the shards' place
+            module.reshard()
         return [getattr(*self._slots[name]) for name in names]
 
     def _score(self) -> Tensor | None:
@@ -291,6 +300,9 @@ class Pruner:
             return
         tensors = self._live(self._strategy.masked)
         masks = self._strategy.masks(tensors[0].device)
+        if self._sharded:
+            apply_masks_(list(map(local, tensors)), list(map(local_rows, tensors, masks)))
+            return
         if not (self._applier and self._applier[1] is masks and all(map(operator.is_, tensors, self._applier[0]))):
             self._applier = (tensors, masks, MaskApplier(tensors, masks))
         self._applier[2]()
@@ -320,6 +332,8 @@ class Pruner:
     def _follow(self, model: nn.Module) -> None:
         """Go on with a model that has the same tensors in other modules."""
         self._model, self._slots = model, tensor_slots(model)
+        if isinstance(self._strategy, ChannelPruning):
+            self._strategy.model = model
         for name, (module, attribute) in self._slots.items():
             if name in self._dense_shapes and list(getattr(module, attribute).shape) != self._dense_shapes[name]:
                 vars(module).setdefault(DENSE_SHAPES, {})[attribute] = tuple(self._dense_shapes[name])

@@ -46,32 +46,45 @@ class Ladder:
 
     def part_way(self, final: np.ndarray, progress: float) -> np.ndarray:
         """The allowed widths nearest to `progress` of the way down to `final`."""
-        taken = (self.lower >= final[self.group]) & (self.evenly(final) <= progress)
+        taken = self.down_to(final) & (self.evenly(final) <= progress)
         kept = self.sizes.copy()
         np.minimum.at(kept, self.group[taken], self.lower[taken])
         return final if progress >= 1 else kept
+
+    def down_to(self, floor: np.ndarray) -> np.ndarray:
+        """Which steps stay at or above `floor`."""
+        return self.lower >= floor[self.group]
+
+    def at_least(self, units: np.ndarray) -> np.ndarray:
+        """The narrowest allowed widths that are no less than `units`."""
+        kept, taken = self.sizes.copy(), self.down_to(units)
+        np.minimum.at(kept, self.group[taken], self.lower[taken])
+        return kept
 
     def rising(self, priority: np.ndarray) -> np.ndarray:
         """Undo any dips that rounding left along a group's steps."""
         runs = np.split(priority, np.flatnonzero(np.diff(self.group)) + 1)
         return np.concatenate([np.maximum.accumulate(run) for run in runs])
 
-    def choose(self, cost: Cost, budget: float, priority: np.ndarray, start: np.ndarray) -> np.ndarray:
+    def choose(
+        self, cost: Cost, budget: float, priority: np.ndarray, start: np.ndarray, floor: np.ndarray
+    ) -> np.ndarray:
         """Go down from `start`, lowest priority first, to land as little under `budget` as the steps allow.
 
-        Priorities must not fall along a group's steps. An impossible budget gives the minimum.
+        Priorities must not fall along a group's steps. An impossible budget gives `floor`.
         """
         budget *= ROUNDING
-        best = self._descend(cost, budget, priority, start)
+        allowed = self.down_to(floor)
+        best = self._descend(cost, budget, priority, start, allowed)
         wanted = budget - CLOSE_ENOUGH * cost.total(self.sizes)
         if cost.total(best) >= wanted:
             return best
         # Steps are coarse here. Pin one group at another width, nearest first, and let the others make up for it.
-        pins = {*zip(self.group, self.upper), *zip(self.group, self.lower)}
+        pins = {pin for widths in (self.upper, self.lower) for pin in zip(self.group[allowed], widths[allowed])}
         for group, width in sorted(pins, key=lambda pin: (abs(pin[1] - best[pin[0]]) / self.sizes[pin[0]], pin))[:64]:
             pinned = start.copy()
             pinned[group] = min(width, start[group])
-            other = self._descend(cost, budget, priority, pinned, skip=group)
+            other = self._descend(cost, budget, priority, pinned, allowed & (self.group != group))
             if cost.total(best) < cost.total(other) <= budget:
                 best = other
             if cost.total(best) >= wanted:
@@ -79,9 +92,9 @@ class Ladder:
         return best
 
     def _descend(
-        self, cost: Cost, budget: float, priority: np.ndarray, start: np.ndarray, skip: int = -1
+        self, cost: Cost, budget: float, priority: np.ndarray, start: np.ndarray, allowed: np.ndarray
     ) -> np.ndarray:
-        free = np.flatnonzero((self.lower < start[self.group]) & (self.group != skip))
+        free = np.flatnonzero((self.lower < start[self.group]) & allowed)
         order = free[np.argsort(priority[free], kind="stable")]
         groups = self.group[order]
         drops = np.minimum(self.upper[order], start[groups]) - self.lower[order]

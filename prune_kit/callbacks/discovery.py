@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -31,12 +31,14 @@ from prune_kit.naming import named_modules, nearest
 class Usage:
     """`traced` is a small example to analyse, and `timed` one of a real size.
 
-    `entry` names the one submodule of the LightningModule through which training calls the network, if there is one.
+    `call` runs the network on the arguments that the submodule called `receiver` gets in training. Where training
+    enters the network in several places, `receiver` is None, and `call` takes the whole batch.
     """
 
     traced: Example
     timed: Example
-    entry: str | None
+    receiver: str | None
+    call: Callable[..., Any]
 
 
 @dataclass
@@ -121,33 +123,33 @@ def discover(trainer: Trainer, network: str, batch: Any) -> Usage:
     entry = calls[0].name if len(entries) == 1 else None
     if failure and not (given or entry is not None):
         raise ValueError(
-            f"Can't learn how the network is called, because training_step fails on a copy of the module ({failure}). "
-            "Set example_input_array on the LightningModule."
-        )
+            f"training_step fails on a copy of the module ({first_line(failure)}). If it works on the module itself, "
+            "set example_input_array, which shows how the network is called."
+        ) from failure
     if failure:
-        rank_zero_warn(f"training_step fails on a copy of the module ({failure}), so only the forward is analysed.")
+        rank_zero_warn(f"Only the forward is analysed: training_step fails on a copy ({first_line(failure)}).")
     training = None if failure else Example((sample,), call=Step(trainer, network))
     whole_step = Example((sample,), call=Step(trainer, network, calls[-1].name if calls else None))
 
     model = scratch_copy(find_network(copy, network))
+    receiver = None if entry is None else entry if is_within(entry, [network]) else network
+    direct = partial(_call_submodule, (receiver or network).removeprefix(network).removeprefix("."))
     if given and not network:
         traced = timed = given
     elif given and (seen := arguments_of(copy, network, given)):
         traced = timed = seen
     else:
         small = [Example(calls[0].args, calls[0].kwargs)] if calls else []
-        path = entry.removeprefix(network).removeprefix(".") if entry and is_within(entry, [network]) else ""
-        direct = partial(_call_submodule, path)
         full = arguments_of(copy, calls[0].name, Example((batch,), call=Step(trainer, ""))) if calls else None
-        if entry is not None and not is_within(entry, [network]):  # the network is called from within the entry
+        if receiver != entry:  # the network is called from within the entry
             full = arguments_of(copy, network, Example((batch,), call=Step(trainer, "")))
             small = [full] if full else []
-        options = [Example(*first_samples((call.args, call.kwargs), 1), call=direct) for call in small]
+        options = [Example(*first_samples((call.args, call.kwargs, direct), 1)) for call in small]
         options += [dataclasses.replace(call, call=direct) for call in small]
         traced = next((example for example in options if _runs(model, example)), whole_step)
         timed = dataclasses.replace(full, call=direct) if full and traced is not whole_step else traced
     traced, timed = (dataclasses.replace(one, training=training, outside=outside) for one in (traced, timed))
-    return Usage(traced, timed, entry)
+    return Usage(traced, timed, receiver, whole_step.call if receiver is None else direct)
 
 
 def _call_submodule(path: str, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -194,7 +196,7 @@ def arguments_of(copy: nn.Module, name: str, outer: Example) -> Example | None:
     return seen[0] if seen else None
 
 
-def _watch(copy: nn.Module, example: Example) -> tuple[_Flow, Any, str | None]:
+def _watch(copy: nn.Module, example: Example) -> tuple[_Flow, Any, Exception | None]:
     flow = _Flow(copy)
     args, kwargs = example.inputs_for(copy)
     with ExitStack() as hooks:
@@ -207,7 +209,7 @@ def _watch(copy: nn.Module, example: Example) -> tuple[_Flow, Any, str | None]:
             with sandbox(device_of(copy)), torch.enable_grad(), flow:
                 return flow, example.call(copy, *args, **kwargs), None
         except Exception as error:  # the user's step can raise anything
-            return flow, None, first_line(error)
+            return flow, None, error
 
 
 def _network_parameters(trainer: Trainer, copy: nn.Module, flow: _Flow, losses: Any) -> int:

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from prune_kit.callbacks import monitors, ranks, report, resizing
 from prune_kit.callbacks.averages import averaged_tensors
 from prune_kit.callbacks.discovery import Usage, discover, find_network
+from prune_kit.callbacks.distillation import Distillation
 from prune_kit.callbacks.patching import wrapped
 from prune_kit.callbacks.ramp import DEFAULT_SCHEDULE, Ramp
+from prune_kit.callbacks.sampling import training_calls
 from prune_kit.checkpoints import CALLBACK_KEY, FORMAT_VERSION, check_format
 from prune_kit.copying import plain_copy
 from prune_kit.equivalence import first_line
@@ -66,19 +68,19 @@ class PruningCallback(Callback):
         speedup: float | None = None,
         sparsity: float | None = None,
         granularity: str | Literal[124] = "channel",
-        criterion: str | Callable[[Tensor], Tensor] | None = None,
+        criterion: Callable[[Tensor], Tensor] | str | None = None,
         scope: str | None = None,
         ignore: list[str | type[nn.Module]] | str | None = None,
         round_to: int | None = None,
         min_channels: int = 1,
         max_sparsity: float | dict[Any, float] | None = None,
-        runtime: str | Callable[..., float] = "eager",
+        runtime: Callable[..., float] | str = "eager",
         start_epoch: int | None = None,
         end_epoch: int | None = None,
         start_step: int | None = None,
         end_step: int | None = None,
         every_n_steps: int | None = None,
-        schedule: str | Callable[[float], float] = DEFAULT_SCHEDULE,
+        schedule: Callable[[float], float] | str = DEFAULT_SCHEDULE,
         module: str | None = None,
         shrink_at_target: bool = False,
         penalty: float = 0.0,
@@ -113,7 +115,8 @@ class PruningCallback(Callback):
         """Costs and metrics at the end of each epoch."""
         self._pruner: Pruner | None = None
         self._usage: Usage | None = None
-        self._waiting: dict[str, Any] = {}  # "pruner" and "summary" of a state, until there is an engine to take it
+        self._distillation: Distillation | None = None
+        self._waiting: dict[str, Any] = {}  # the engine's part of a state, until there is an engine to take it
         self._origin: tuple[int, int] | None = None
         self._validation_metrics: set[str] = set()
         self._validated_in = self._scored_in = -1
@@ -158,6 +161,8 @@ class PruningCallback(Callback):
                     "shrink_at_target": self._shrink_at_target,
                     "calibration_batches": self._calibration_batches,
                     "distill": self._distill,
+                    "penalty": self._penalty,
+                    "speedup": self._options.speedup,
                 },
             )
             self._retire_pruner()  # devices, wrappers and optimizers are about to change
@@ -182,7 +187,7 @@ class PruningCallback(Callback):
         if self._shrink_at_target:
             for optimizer in trainer.optimizers:
                 check_sliceable(optimizer)
-        if self._penalty:
+        if self._penalty or self._distill:
             self._patches.enter_context(wrapped(trainer.strategy, "backward", partial(self._backward, trainer)))
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -200,6 +205,12 @@ class PruningCallback(Callback):
         ranks.decide_once(trainer, pruner, pruner._plan)
         for optimizer in trainer.optimizers:
             self._patches.callback(pruner.attach(optimizer).remove)
+        if self._distill and self._usage.receiver is None:
+            raise ValueError(
+                "distill needs a network that training_step calls through one module. Name it in `module`."
+            )
+        if "teacher" in self._waiting and self._distill:
+            self._hire_teacher(trainer, pruner, self._waiting["teacher"])
         self._pruner, self._waiting, self._scored_in = pruner, {}, -1
         self._origin = self._origin or (trainer.current_epoch, trainer.global_step)
 
@@ -240,16 +251,38 @@ class PruningCallback(Callback):
 
     def _prune(self, trainer: Trainer, progress: float) -> None:
         pruner = self.pruner
-        ranks.decide_once(trainer, pruner, partial(pruner.step, progress))
+        if self._distill and self._distillation is None:
+            self._hire_teacher(trainer, pruner, None)
+        ranks.decide_once(trainer, pruner, partial(self._step, trainer, progress))
+        if self._calibration_batches:
+            ranks.share_weights(trainer, find_network(trainer.lightning_module, self._network))
         self._scored_in = trainer.current_epoch
         if self._rewind_epoch is not None and pruner._snapshot is not None:
             pruner.rewind()
         for tensors in averaged_tensors(trainer, self._network, pruner._strategy.masked):
             pruner._mask(tensors)
 
+    def _step(self, trainer: Trainer, progress: float) -> None:
+        assert self._usage is not None
+        count = self._calibration_batches
+        self.pruner.step(progress, calibration=training_calls(trainer, self._usage, count) if count else None)
+
+    def _hire_teacher(self, trainer: Trainer, pruner: Pruner, weights: dict[str, Tensor] | None) -> None:
+        assert self._usage is not None and self._usage.receiver is not None
+        module = trainer.lightning_module
+        dense = plain_copy(module)
+        if pruner._shrunk:
+            resizing.widen(find_network(dense, self._network), pruner.state_dict())
+        student, teacher = (find_network(whole, self._usage.receiver) for whole in (module, dense))
+        self._distillation = Distillation(student, teacher, weights)
+        self._patches.enter_context(wrapped(trainer.strategy, "training_step", self._distillation.training_step))
+
     def _backward(self, trainer: Trainer, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._penalty and not self._on_target():
             loss = loss + self._penalty / trainer.accumulate_grad_batches * self.penalty()
+        if self._distillation:
+            with trainer.precision_plugin.forward_context():
+                loss = loss + self._distill / trainer.accumulate_grad_batches * self._distillation.loss()
         return backward(loss, *args, **kwargs)
 
     def _on_target(self) -> bool:
@@ -268,7 +301,7 @@ class PruningCallback(Callback):
             self.history = [earlier for earlier in self.history if earlier["epoch"] < row["epoch"]] + [row]
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._pruner is None or self._usage is None or trainer.fast_dev_run:
+        if self._pruner is None or self._usage is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         pruner, network = self._pruner, find_network(pl_module, self._network)
         if pruner.progress < 1:
@@ -277,11 +310,10 @@ class PruningCallback(Callback):
                 f"Training ended short of the pruning target: {pruner.progress:.0%} of the way to {name}={value}. "
                 "Resume the run, or end the ramp earlier."
             )
-        if not trainer.is_global_zero:
-            return
         try:
-            report.log_figures(trainer, pruner, self.history)
-            if self._verbose:
+            if trainer.is_global_zero:
+                report.log_figures(trainer, pruner, self.history)
+            if self._verbose and (trainer.is_global_zero or pruner._sharded):  # all ranks help to gather
                 pl_module.print(report.final_table(trainer, pruner, network, self._usage.timed, self.history))
         except Exception as error:  # no fault in a report is worth a finished run
             rank_zero_warn(f"The run is complete, but its pruning report failed: {first_line(error)}")
@@ -289,10 +321,11 @@ class PruningCallback(Callback):
     def _engine_state(self) -> dict[str, Any]:
         if self._pruner is None:
             return self._waiting
-        return {"pruner": self._pruner.state_dict(), "summary": self._pruner.summary()}
+        teacher = {"teacher": dict(self._distillation.teacher.state_dict())} if self._distillation else {}
+        return {"pruner": self._pruner.state_dict(), "summary": self._pruner.summary()} | teacher
 
     def _retire_pruner(self) -> None:
-        self._waiting, self._pruner = self._engine_state(), None
+        self._waiting, self._pruner, self._distillation = self._engine_state(), None, None
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -306,7 +339,7 @@ class PruningCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_state(state_dict)
         self._origin, self.history = state_dict["origin"], list(state_dict["history"])
-        self._waiting = {key: state_dict[key] for key in ("pruner", "summary") if key in state_dict}
+        self._waiting = {key: state_dict[key] for key in ("pruner", "summary", "teacher") if key in state_dict}
         if self._pruner is not None and self._module is not None and (module := self._module()):
             self._pruner = self._build_pruner(module)
 
@@ -335,6 +368,7 @@ class PruningCallback(Callback):
         """A weights-only checkpoint has no callback's state, and can't be shrunk without ours."""
         if "callbacks" not in checkpoint:
             state = self.state_dict()
+            state.pop("teacher", None)
             if "pruner" in state:
                 state["pruner"] = state["pruner"] | {"snapshot": None, "taylor": None}
             checkpoint["callbacks"] = {CALLBACK_KEY: state}
@@ -342,5 +376,5 @@ class PruningCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as one inside a copy of the module, holds no engine and nothing of the run."""
-        live = {"_pruner": None, "_usage": None, "_module": None, "_patches": ExitStack()}
+        live = {"_pruner": None, "_usage": None, "_distillation": None, "_module": None, "_patches": ExitStack()}
         return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")} | live

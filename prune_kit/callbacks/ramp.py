@@ -99,7 +99,7 @@ class Ramp:
 
     def check(self, trainer: Trainer) -> None:
         """Refuse a ramp that can't end within the run."""
-        if trainer.fast_dev_run:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         unit = self._unit(trainer)
         self._bounds(trainer, (0, 0))

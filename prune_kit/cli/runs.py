@@ -148,7 +148,7 @@ class _SavePruned(Callback):
         self._pruning, self._specs = pruning, specs
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if trainer.fast_dev_run or not hasattr(self._pruning, "pruner"):
+        if trainer.fast_dev_run or not hasattr(self._pruning, "pruner"):  # type: ignore[attr-defined]
             return
         # Every rank takes part in these: the folder is broadcast, and sharded weights are gathered.
         path = Path(trainer.log_dir or trainer.default_root_dir, "pruned.pt")

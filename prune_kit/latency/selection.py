@@ -43,9 +43,7 @@ class Selector:
         ladder = self._ladder
 
         def at_least(share: float) -> np.ndarray:
-            kept, taken = wide.copy(), ladder.lower >= share * ladder.sizes[ladder.group]
-            np.minimum.at(kept, ladder.group[taken], ladder.lower[taken])
-            return np.maximum(kept, narrow)
+            return np.clip(ladder.at_least(share * ladder.sizes), narrow, wide)
 
         shares = 0.98 ** np.arange(250)
         even = next((share for share in shares if self._latency.saved(wide, at_least(share)) >= saving), 0.0)

@@ -60,8 +60,8 @@ class ModuleWithData(Module):
 
 
 class Wrapper(Module):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, lr: float = 0.02):
+        super().__init__(lr=lr)
         self.head = nn.Linear(4, 4)
 
     def forward(self, images):

@@ -1,0 +1,56 @@
+"""A loss term that pulls the network's outputs towards those of the model as it was before pruning."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prune_kit.callbacks.patching import replaced
+from prune_kit.copying import scratch_copy
+from prune_kit.graph.call import tensors_in
+
+_HOOK_KEY = -1  # the same at every step, because compiled code is guarded on it
+
+
+class Distillation:
+    """`student` is the module that training_step calls. The teacher is a copy of it, with `weights` if given."""
+
+    def __init__(self, student: nn.Module, teacher: nn.Module, weights: Mapping[str, Tensor] | None = None) -> None:
+        self._student, self.teacher = student, scratch_copy(teacher)
+        if weights is not None:
+            self.teacher.load_state_dict(weights)
+        self._calls: list[tuple[Any, Any, Any]] = []
+
+    def training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run the step, and watch the student only that long, so that no copy of the model inherits the hook."""
+        self._calls.clear()
+        hooks = OrderedDict({**self._student._forward_hooks, _HOOK_KEY: self._record})
+        takes_keywords = OrderedDict({**self._student._forward_hooks_with_kwargs, _HOOK_KEY: True})
+        with replaced(self._student, _forward_hooks=hooks, _forward_hooks_with_kwargs=takes_keywords):
+            return step(*args, **kwargs)
+
+    def _record(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        self._calls.append((args, kwargs, output))
+
+    @torch.compiler.disable
+    def loss(self) -> Tensor | float:
+        """For the calls since the last backward."""
+        total: Tensor | float = 0.0
+        while self._calls:
+            args, kwargs, output = self._calls.pop()
+            with torch.no_grad():
+                wanted = self.teacher(*args, **kwargs)
+            # A head that runs only in training comes after the main one, and has no counterpart.
+            for ours, theirs in zip(tensors_in(output), tensors_in(wanted)):
+                if ours.requires_grad and ours.shape == theirs.shape:
+                    total = total + divergence(ours.float(), theirs.float())
+        return total
+
+
+def divergence(ours: Tensor, theirs: Tensor) -> Tensor:
+    """The squared error over the teacher's variance, which suits logits, maps and regressions alike."""
+    return (ours - theirs).square().mean() / theirs.var(correction=0).clamp_min(1e-12)

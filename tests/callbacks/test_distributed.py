@@ -1,0 +1,75 @@
+"""DDP and FSDP2: two gloo processes on loopback, and NCCL on one GPU."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint, _load_distributed_checkpoint
+
+import prune_kit
+from prune_kit.callbacks import PruningCallback
+from tests.callbacks.helpers import Module, fit, share_of_macs
+from tests.callbacks.ranks import CASES
+
+
+def launch(folder, device, count):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": "1"}
+    shared["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
+    command = [sys.executable, "-m", "tests.callbacks.ranks", device]
+    ranks = [subprocess.Popen(command, cwd=folder, env=shared | {"LOCAL_RANK": str(rank)}) for rank in range(count)]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0] * count
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(count)]
+
+
+def same(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_all_cases(device, tmp_path):
+    ranks = launch(tmp_path, device.type, 2 if device.type == "cpu" else 1)
+    first, last = ranks[0], ranks[-1]
+    assert "shrink_at_target can't be used with ModelParallelStrategy" in first.pop("fsdp, shrunk")
+    assert len(first) >= len(CASES) - 2
+    assert not {name: result for name, result in first.items() if isinstance(result, str)}
+    for name, result in first.items():
+        same(result["weights"], last[name]["weights"])
+        assert result["sharded"] == name.startswith("fsdp")
+        convs = torch.cat([weight.flatten() for weight in result["weights"].values() if weight.ndim == 4])
+        assert convs.count_nonzero() < 0.45 * (2 * 32 + 3) * 32 * 9, name
+
+    torch.testing.assert_close(first["ddp, shrunk"]["small"], first["ddp"]["small"])
+    if device.type == "cpu":  # cuDNN's gradients are not the same to the bit
+        same(first["ddp, shrunk, resumed"]["weights"], first["ddp, shrunk"]["weights"])
+        same(first["fsdp, resumed"]["weights"], first["fsdp"]["weights"])
+        assert first["ddp, speedup"]["timed"] > last["ddp, speedup"]["timed"] == 0
+
+    for granularity in ("channel", "kernel", "weight"):
+        alone = Module(width=31).network
+        options = {"keep_macs": 0.4, "granularity": granularity, "criterion": "l1"}
+        prune_kit.Pruner(alone, torch.randn(1, 3, 6, 6), **options).step(1.0)
+        sharded = first[f"fsdp, {granularity} at the start"]["weights"]
+        for name in ("stem.0.weight", "body.0.0.weight", "body.1.0.weight"):
+            same(sharded[f"network.{name}"] == 0, alone.get_parameter(name) == 0)
+
+    with pytest.raises(ValueError, match="consolidate_checkpoint"):
+        prune_kit.load(Module(), tmp_path / "fsdp/epoch=3.ckpt")
+    torch.save(_format_checkpoint(_load_distributed_checkpoint(tmp_path / "fsdp/epoch=3.ckpt")), "whole.ckpt")
+    small = prune_kit.load(Module(), "whole.ckpt")
+    same(small.network.head.weight, first["fsdp"]["small"]["network.head.weight"])
+    assert share_of_macs(small.network) <= 0.4
+
+
+def test_shrinking_is_refused_where_the_weights_return_to_the_parent():
+    with pytest.raises(Exception, match="shrink_at_target can't be used with ddp_spawn"):
+        fit(Module(), PruningCallback(keep_macs=0.5, shrink_at_target=True), strategy="ddp_spawn")

@@ -1,0 +1,168 @@
+"""LightningModules as people write them, calibration and distillation."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+from prune_kit.callbacks import PruningCallback
+from tests.callbacks.helpers import SHAPE, Module, Network, Watch, fit, loader, samples, share_of_macs, zeros
+from tests.engine.helpers import block, macs, relative_error, same_state
+
+
+class WithExample(Module):
+    def __init__(self):
+        super().__init__()
+        self.example_input_array = torch.zeros(1, *SHAPE)
+
+    def forward(self, images):
+        return self.network(images)
+
+
+class InParts(Module):
+    def training_step(self, batch, batch_idx):
+        features = self.network.stem(batch[0])
+        loss = F.cross_entropy(self.network.head((features + self.network.body(features)).mean((2, 3))), batch[1])
+        self.log("loss", loss)
+        return {"loss": loss}
+
+
+class OnDicts(Module):
+    def training_step(self, batch):
+        return super().training_step((batch["image"], batch["label"]))
+
+
+@pytest.mark.parametrize("build", [WithExample, InParts, OnDicts])
+@pytest.mark.parametrize("options", [{}, {"module": "network"}, {"calibration_batches": 2}], ids=str)
+def test_the_callback_learns_how_the_network_is_called(build, options):
+    dicts = DataLoader([{"image": image, "label": label} for image, label in zip(*samples())], 8)
+    module, pruning = build(), PruningCallback(keep_macs=0.5, end_epoch=1, shrink_at_target=True, **options)
+    fit(module, pruning, data=dicts if build is OnDicts else None, max_epochs=2)
+    assert 0.4 < share_of_macs(module.network) <= 0.5
+
+
+class Taught(Module):
+    def __init__(self, frozen):
+        super().__init__()
+        self.teacher = Network().eval().requires_grad_(not frozen)
+        self.critic = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 16)).requires_grad_(False)
+
+    def training_step(self, batch):
+        with torch.no_grad():
+            wanted = self.teacher(batch[0])
+        return F.mse_loss(self.critic(self.network(batch[0])), self.critic(wanted))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("granularity", ["channel", "weight"])
+def test_a_teacher_and_a_loss_network_are_left_alone(frozen, granularity):
+    module = Taught(frozen)
+    before = [
+        {name: value.clone() for name, value in part.state_dict().items()} for part in (module.teacher, module.critic)
+    ]
+    fit(module, pruning := PruningCallback(keep_macs=0.5, granularity=granularity))
+    assert same_state(module.teacher, before[0])
+    assert same_state(module.critic, before[1])
+    assert zeros(module.network) > 0.45
+    assert same_state(pruning.pruner.shrink().teacher, before[0])
+
+
+def test_a_frozen_stem_is_pruned_and_stays_frozen():
+    module = Module()
+    module.network.stem.requires_grad_(False)
+    fit(module, PruningCallback(keep_macs=0.15, shrink_at_target=True))
+    assert module.network.stem[0].out_channels < 32
+    assert not module.network.stem[0].weight.requires_grad
+
+
+def test_a_head_that_only_the_training_step_runs_still_trains():
+    class Auxiliary(WithExample):
+        def __init__(self):
+            super().__init__()
+            self.extra = block(32, 4)
+
+        def training_step(self, batch):
+            return super().training_step(batch) + self.extra(self.network.stem(batch[0])).mean()
+
+    fit(module := Auxiliary(), PruningCallback(keep_macs=0.15, shrink_at_target=True))
+    assert module.extra[0].in_channels == module.network.stem[0].out_channels < 32
+
+
+def test_a_resumed_run_keeps_its_plan_for_a_speedup():
+    timed = []
+
+    def seconds(model, images):
+        timed.append(len(images))
+        return 1e-9 * macs(model, images)
+
+    options = {"speedup": 2, "runtime": seconds, "round_to": 1, "end_epoch": 3, "verbose": False}
+    with pytest.warns(UserWarning, match="short of"):
+        stop = Watch(lambda trainer: setattr(trainer, "should_stop", trainer.global_step == 7))
+        fit(Module(), PruningCallback(**options), stop).save_checkpoint("last.ckpt")
+    assert set(timed) == {8}
+    timed.clear()
+    fit(Module(), pruning := PruningCallback(**options), ckpt_path="last.ckpt")
+    assert not timed
+    assert 2 <= 1 / share_of_macs(pruning.pruner.shrink().network) <= 2.2
+
+
+def distance_from_dense(epochs, **options):
+    dense, module = Module(), Module(lambda weights: torch.optim.SGD(weights, 0.02 * (epochs > 1), 0.9))
+    fit(dense, data=loader(128), max_epochs=2)
+    module.load_state_dict(dense.state_dict())
+    pruning = PruningCallback(keep_macs=0.2, end_epoch=0, criterion="l1", verbose=False, **options)
+    fit(module, pruning, data=loader(128), max_epochs=epochs)
+    assert not module.network._forward_hooks
+    return relative_error(*(each.eval().network(samples(128)[0]) for each in (module, dense)))
+
+
+def test_calibration_refits_on_the_training_loader():
+    assert distance_from_dense(1, calibration_batches=16) < distance_from_dense(1) / 3
+
+
+def test_distillation_keeps_the_outputs_near_the_dense_ones():
+    assert distance_from_dense(4, distill=5.0) < distance_from_dense(4) / 1.5
+
+
+def test_calibration_does_not_disturb_the_epoch():
+    def order(**options):
+        seen = []
+
+        class Noting(Module):
+            def on_train_batch_end(self, outputs, batch, batch_idx):
+                seen.append(batch[0])
+
+        torch.manual_seed(0)
+        data = loader(shuffle=True, num_workers=1, persistent_workers=True)
+        fit(Noting(), PruningCallback(keep_macs=0.5, end_step=2, verbose=False, **options), data=data, max_epochs=2)
+        return torch.cat(seen)
+
+    assert torch.equal(order(calibration_batches=2), order())
+
+
+def test_distillation_needs_one_module_to_follow():
+    with pytest.raises(ValueError, match="distill needs"):
+        fit(InParts(), PruningCallback(keep_macs=0.5, distill=1.0))
+
+
+@pytest.mark.parametrize("options", [{"accumulate_grad_batches": 2}, {"precision": "bf16-mixed"}, {}], ids=str)
+def test_taylor_scores_follow_the_gradients_that_the_optimizer_sees(options):
+    """The reference is the definition, on the gradients that Lightning shows to its own hook."""
+    total = torch.zeros(())
+
+    class Noting(Module):
+        def on_before_optimizer_step(self, optimizer):
+            nonlocal total
+            if self.current_epoch == 0:
+                convs = [layer.weight for layer in self.modules() if isinstance(layer, nn.Conv2d)]
+                squares = [(weight.detach() * weight.grad).sum((2, 3)).square() for weight in convs]
+                total = total + squares[1] / sum(part.sum() for part in squares)
+
+    module = Noting()
+    pruning = PruningCallback(granularity="kernel", sparsity=0.5, criterion="taylor", start_epoch=1, end_epoch=1)
+    fit(module, pruning, max_epochs=2, **options)
+    assert torch.equal(module.network.body[0][0].weight.abs().sum((2, 3)) > 0, total > total.median())

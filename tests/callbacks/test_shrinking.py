@@ -1,0 +1,95 @@
+"""shrink_at_target, weight averages and torch.compile."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, StochasticWeightAveraging
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from prune_kit.callbacks import PruningCallback
+from tests.callbacks.helpers import Module, Watch, fit, samples, share_of_macs, zeros
+from tests.engine.helpers import relative_error
+
+RAMP = {"keep_macs": 0.4, "start_epoch": 1, "end_epoch": 2, "verbose": False}
+
+
+@pytest.mark.parametrize("optimizer", [None, torch.optim.AdamW, torch.optim.RMSprop], ids=["SGD", "AdamW", "RMSprop"])
+@pytest.mark.parametrize("averaged", [False, True])
+def test_shrunk_training_goes_on_as_masked_training_does(optimizer, averaged, device):
+    """A reset momentum, a stale parameter or a lost schedule would each make the two part."""
+
+    def run(shrink):
+        callbacks = [PruningCallback(**RAMP, shrink_at_target=shrink), *[EMAWeightAveraging(decay=0.8)] * averaged]
+        fit(module := Module(optimizer), *callbacks, precision="64-true", accelerator=device.type)
+        return module.network.eval()
+
+    shrunk, masked, images = run(True), run(False), samples()[0].double()
+    assert share_of_macs(shrunk) <= 0.4 < share_of_macs(masked)
+    assert relative_error(shrunk(images), masked(images)) < 1e-6
+
+
+def test_an_optimizer_that_cannot_be_sliced_is_refused_at_the_start():
+    with pytest.raises(ValueError, match="LBFGS"):
+        fit(Module(torch.optim.LBFGS), PruningCallback(**RAMP, shrink_at_target=True))
+
+
+@pytest.mark.parametrize(
+    "averaging",
+    [lambda: EMAWeightAveraging(decay=0.99), lambda: StochasticWeightAveraging(0.01, 1)],
+    ids=["EMA", "SWA"],
+)
+@pytest.mark.parametrize("first", [False, True])
+def test_the_average_is_pruned_when_validated_saved_and_handed_back(averaging, first):
+    module, validated = Module(), []
+    pruning = PruningCallback(granularity="kernel", sparsity=0.5, start_epoch=2, end_epoch=2, verbose=False)
+    watch = LambdaCallback(on_validation_batch_start=lambda *_, **__: validated.append(zeros(module)))
+    trainer = fit(module, *[averaging(), pruning][:: 1 if first else -1], watch)
+    trainer.save_checkpoint("last.ckpt")
+    assert min(validated[8:]) >= 0.5
+    assert zeros(module) >= 0.5
+    assert zeros(Module.load_from_checkpoint("last.ckpt", weights_only=True)) >= 0.5
+
+
+def test_swa_follows_a_shrink():
+    fit(module := Module(), StochasticWeightAveraging(0.01, 1), PruningCallback(**RAMP, shrink_at_target=True))
+    assert share_of_macs(module.network) <= 0.4
+
+
+@pytest.mark.parametrize("shrink", [False, True])
+@pytest.mark.parametrize("part", ["module", "network"])
+@pytest.mark.parametrize(
+    ("accelerator", "backend", "mode"),
+    [("cpu", "aot_eager", None), pytest.param("cuda", "inductor", "reduce-overhead", marks=pytest.mark.gpu)],
+)
+def test_20_events_cost_no_recompile_and_a_shrink_costs_one(accelerator, backend, mode, part, shrink):
+    torch.compiler.reset()
+    module, counter = Module(), CompileCounterWithBackend(backend)
+    with torch._inductor.config.patch({"triton.cudagraphs": mode is not None}):
+        if part == "module":
+            module = torch.compile(module, backend=counter, dynamic=False)
+        else:
+            module.network = torch.compile(module.network, backend=counter, dynamic=False)
+        ramp = {"start_step": 2, "end_step": 21, "every_n_steps": 1, "schedule": "linear"}
+        pruning = PruningCallback(keep_macs=0.4, round_to=1, shrink_at_target=shrink, **ramp)
+        watch = Watch(lambda _: counter.frame_count)
+        fit(module, pruning, watch, max_steps=24, limit_val_batches=0, accelerator=accelerator)
+    assert pruning.pruner.state_dict()["events"] == 20
+    assert set(watch.seen[1:22]) == {1}
+    assert counter.frame_count == 1 + shrink
+    small = pruning.pruner.shrink().eval()
+    assert share_of_macs(small.network) <= 0.4
+    with torch.compiler.set_stance("force_eager"):
+        assert relative_error(small.network(samples()[0]), module.eval().network(samples()[0])) < 1e-5
+
+
+def test_the_penalty_traces_inside_a_compiled_step():
+    torch.compiler.reset()
+    pruning, graphs = PruningCallback(granularity="kernel", sparsity=0.5, verbose=False), []
+
+    class Penalised(Module):
+        @torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        def training_step(self, batch):
+            return super().training_step(batch) + 1e-4 * pruning.penalty()
+
+    fit(Penalised(), pruning)
+    assert len(graphs) == 1
+    assert "filter_l1" in graphs[0].code
