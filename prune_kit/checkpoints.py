@@ -16,6 +16,7 @@ from prune_kit.copying import Model
 from prune_kit.cuts import Cuts, dense_shapes, laid_out_like, resize
 from prune_kit.files import atomic_write
 from prune_kit.naming import named_modules, named_tensors, plain_name
+from prune_kit.sharded_files import read_weights
 
 FORMAT_VERSION = 1
 CALLBACK_KEY = "PruningCallback"
@@ -60,12 +61,9 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The contents of a file, without running any code from it."""
-    if Path(path, "meta.pt").expanduser().is_file():
-        raise ValueError(
-            f"{path} is a sharded checkpoint, whose index is a pickle. If you trust it, make one file of it with: "
-            "python -m lightning.pytorch.utilities.consolidate_checkpoint FOLDER"
-        )
-    with Path(path).expanduser().open("rb") as file:
+    source = Path(path).expanduser()
+    is_sharded = (source / "meta.pt").is_file()
+    with (source / "meta.pt" if is_sharded else source).open("rb") as file:
         try:
             contents = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged file fails in the zip reader or the unpickler, in many ways
@@ -76,6 +74,8 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
                     "If you trust the file, allow that class with torch.serialization.safe_globals."
                 ) from error
             raise ValueError(f"{path} is truncated, damaged or no PyTorch file.") from error
+    if is_sharded:
+        return contents | {"state_dict": read_weights(source)}
     if isinstance(contents, dict) and contents and all(isinstance(value, Tensor) for value in contents.values()):
         return _at_full_size(contents)
     if not isinstance(contents, dict) or "state_dict" not in contents:

@@ -1,6 +1,7 @@
 """DDP and FSDP2: two gloo processes on loopback, and NCCL on one GPU."""
 
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -8,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint, _load_distributed_checkpoint
 
 import prune_kit
 from prune_kit.callbacks import PruningCallback
@@ -62,12 +62,12 @@ def test_all_cases(device, tmp_path):
         for name in ("stem.0.weight", "body.0.0.weight", "body.1.0.weight"):
             same(sharded[f"network.{name}"] == 0, alone.get_parameter(name) == 0)
 
-    with pytest.raises(ValueError, match="consolidate_checkpoint"):
-        prune_kit.load(Module(), tmp_path / "fsdp/epoch=3.ckpt")
-    torch.save(_format_checkpoint(_load_distributed_checkpoint(tmp_path / "fsdp/epoch=3.ckpt")), "whole.ckpt")
-    small = prune_kit.load(Module(), "whole.ckpt")
+    small = prune_kit.load(Module(), folder := tmp_path / "fsdp/epoch=3.ckpt")
     same(small.network.head.weight, first["fsdp"]["small"]["network.head.weight"])
     assert share_of_macs(small.network) <= 0.4
+    (folder / ".metadata").write_bytes(pickle.dumps(Module))
+    with pytest.raises(ValueError, match="holds a Python object"):
+        prune_kit.load(Module(), folder)
 
 
 def test_shrinking_is_refused_where_the_weights_return_to_the_parent():
