@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from prune_kit.example import Example
 from prune_kit.graph.groups import FIXED
 from prune_kit.layers import Layer
 from prune_kit.options import Options
+from prune_kit.scales import Normed, normed_layers
 from prune_kit.strategy import Evidence
 from prune_kit.widths import CLOSE_ENOUGH, ROUNDING, Ladder
 
@@ -29,6 +31,7 @@ DEFAULT_ROUNDINGS = (8, 4, 2, 1)
 # What a unit costs depends on its neighbours' widths, so a long way down is priced anew at each such factor.
 STAGE = 0.7
 EVEN_SHARE = 0.75
+FINE = True
 
 
 class ChannelPruning:
@@ -55,6 +58,7 @@ class ChannelPruning:
         costs: dict[str, Cost] = {"keep_params": self._params, "sparsity": self._channels}
         self._cost = costs.get(options.target[0], self._macs)
         self._ladder = self._coarsest_ladder(limits)
+        self._fine_ladder = Ladder(graph, 1, options.min_channels, limits) if FINE else self._ladder
         self._scorer = UnitScorer(graph, self.layers)
         self._layout = ChannelMasks(graph)
         self.masked = self._layout.names
@@ -124,7 +128,8 @@ class ChannelPruning:
     def _within_budget(
         self, progress: float, evidence: Evidence, scores: np.ndarray, order: np.ndarray, floor: np.ndarray
     ) -> np.ndarray:
-        ladder, cost, kept = self._ladder, self._cost, self.kept
+        ladder = self._ladder if progress == 1 else self._fine_ladder
+        cost, kept = self._cost, ladder.at_most(self.kept)
         dense = cost.total(self.graph.sizes)
         budget = dense * (1 - progress * (1 - self._options.fraction_kept))
         estimates_loss = evidence.criterion in LOSS_ESTIMATES
@@ -153,6 +158,12 @@ class ChannelPruning:
 
     def cuts(self) -> Cuts:
         return Cuts.of(self.graph, self.keep, self.model)
+
+    @cached_property
+    def normed(self) -> list[Normed]:
+        pruned = {layer.weight for layer in self.layers}
+        found = normed_layers(self.model, self._example, self._analysis.training)
+        return [layer for layer in found if layer.weight in pruned]
 
     def check_shrink(self, model: nn.Module) -> None:
         fault = shrink_fault(model, self.graph, self.keep, self._example, self._analysis.training)

@@ -87,6 +87,16 @@ def resize(model: nn.Module, replacements: Mapping[str, Tensor], groups: Mapping
         vars(modules[name])["groups"] = count
     for name in replacements:
         _update_sizes(*slots[name], before[name])
+        _invalidate_guards(slots[name][0])
+
+
+def _invalidate_guards(module: nn.Module) -> None:
+    """Compiled code of torch 2.11 checks a module's shapes again only if the dicts that hold them were written to."""
+    for name in ("_parameters", "_buffers"):
+        held = vars(module)[name]
+        entries = dict(held)
+        held.clear()
+        held.update(entries)
 
 
 def _update_sizes(module: nn.Module, attribute: str, before: tuple[int, ...]) -> None:

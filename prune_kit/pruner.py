@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.refit import refit
@@ -26,6 +27,7 @@ from prune_kit.ops import MaskApplier, apply_masks_
 from prune_kit.optimizers import Attachment, forget_autograd_shapes, sliced_state, unwrapped
 from prune_kit.options import Options, check_number
 from prune_kit.penalty import group_lasso
+from prune_kit.scales import Normed, factor_back_to, rescale, size_of
 from prune_kit.sharding import local, local_rows, sharded_modules, whole
 from prune_kit.strategy import Evidence, Strategy
 
@@ -133,6 +135,25 @@ class Pruner:
             raise
         for tensor, values in zip(self._live(refitted), refitted.values()):
             tensor.copy_(values)
+
+    @contextmanager
+    def _keeping_scales(self) -> Iterator[dict[Normed, Tensor]]:
+        """Around an event: scale back up the layers that SGD trains behind a BatchNorm. Yields the factors to come."""
+        optimizers = [optimizer for optimizer in self._attachments if isinstance(optimizer, SGD)]
+        trained = {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
+        normed = self._strategy.normed if trained and isinstance(self._strategy, ChannelPruning) else []
+        tensors = dict(zip(self._slots, self._live(self._slots)))
+        sizes = {
+            layer: size_of(weight)
+            for layer in normed
+            if id(weight := tensors[layer.weight]) in trained
+            and weight.requires_grad
+            and self._slots[layer.mean][0].training
+        }
+        factors: dict[Normed, Tensor] = {}
+        yield factors
+        factors |= {layer: factor_back_to(size, tensors[layer.weight]) for layer, size in sizes.items()}
+        rescale(tensors, factors)
 
     def attach(self, optimizer: Optimizer) -> Attachment:
         """Zero the pruned weights again after each of the optimizer's steps, until `.remove()` on the result."""

@@ -61,6 +61,12 @@ class Ladder:
         np.minimum.at(kept, self.group[taken], self.lower[taken])
         return kept
 
+    def at_most(self, units: np.ndarray) -> np.ndarray:
+        """The widest allowed widths that are no more than `units`."""
+        kept, taken = self.sizes.copy(), self.upper > units[self.group]
+        np.minimum.at(kept, self.group[taken], self.lower[taken])
+        return np.minimum(kept, units)
+
     def rising(self, priority: np.ndarray) -> np.ndarray:
         """Undo any dips that rounding left along a group's steps."""
         runs = np.split(priority, np.flatnonzero(np.diff(self.group)) + 1)

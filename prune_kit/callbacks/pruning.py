@@ -27,6 +27,7 @@ from prune_kit.naming import plain_name
 from prune_kit.optimizers import check_sliceable
 from prune_kit.options import Options, check_count, check_number
 from prune_kit.pruner import Pruner, UnplannedPruner
+from prune_kit.scales import rescale
 
 
 class PruningCallback(Callback):
@@ -253,14 +254,16 @@ class PruningCallback(Callback):
         pruner = self.pruner
         if self._distill and self._distillation is None:
             self._hire_teacher(trainer, pruner, None)
-        ranks.decide_once(trainer, pruner, partial(self._step, trainer, progress))
-        if self._calibration_batches:
-            ranks.share_weights(trainer, find_network(trainer.lightning_module, self._network))
+        with pruner._keeping_scales() as factors:
+            ranks.decide_once(trainer, pruner, partial(self._step, trainer, progress))
+            if self._calibration_batches:
+                ranks.share_weights(trainer, find_network(trainer.lightning_module, self._network))
         self._scored_in = trainer.current_epoch
         if self._rewind_epoch is not None and pruner._snapshot is not None:
             pruner.rewind()
-        for tensors in averaged_tensors(trainer, self._network, pruner._strategy.masked):
+        for tensors in averaged_tensors(trainer, self._network, list(pruner._slots)):
             pruner._mask(tensors)
+            rescale(tensors, factors)
 
     def _step(self, trainer: Trainer, progress: float) -> None:
         assert self._usage is not None

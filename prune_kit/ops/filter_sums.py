@@ -105,13 +105,13 @@ def _save(ctx: Any, inputs: tuple[list[Tensor], bool], output: Tensor) -> None:
     ctx.save_for_backward(*weights)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[list[Tensor], None]:
+def _backward(ctx: Any, grad: Tensor) -> tuple[list[Tensor] | None, ...]:
     weights = ctx.saved_tensors
     grads = []
     for weight, part in zip(weights, grad.split([w.shape[0] * w.shape[1] for w in weights])):
         slope = torch.ones_like(weight) if ctx.signed else weight.sign()
         grads.append(slope * part.reshape(weight.shape[0], weight.shape[1], 1, 1).to(weight.dtype))
-    return grads, None
+    return grads, *[None] * (len(ctx.needs_input_grad) - 1)  # an argument left at its default may not count
 
 
 torch.library.define("prune_kit::filter_l1", "(Tensor[] weights, bool signed=False) -> Tensor")

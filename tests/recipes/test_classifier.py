@@ -59,6 +59,7 @@ def test_compiled_training_matches_eager_with_one_graph(device):
         torch.manual_seed(0)
         module = ImageClassifier(arch="squeezenet1_1", num_classes=10, image_shape=(1, 16, 16), compile=compile)
         options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        options["precision"] = "64-true"  # TF32 rounds differently from one run to the next
         trainer = Trainer(accelerator=device.type, devices=1, max_epochs=2, limit_train_batches=2, **options)
         trainer.fit(module, Digits(batch_size=8, image_size=16, val_fraction=0.01))
         return module.state_dict()
