@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import json
-import os
 import pkgutil
 import platform
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ import torch
 
 from benchmarks import categories
 from benchmarks.catalogue import Row
+from prune_kit.files import atomic_write
 
 
 def environment() -> dict[str, Any]:
@@ -70,12 +70,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             print("Skipped: needs an NVIDIA GPU.")
             continue
         torch.manual_seed(0)
-        report["categories"][name] = rows = list(module.run())
+        rows = report["categories"][name] = []
+        for row in module.run():
+            rows.append(row)
+            if options.json:  # after each row, so that a later failure loses nothing
+                with atomic_write(options.json) as temporary:
+                    temporary.write_text(json.dumps(report, indent=1))
         print(tables(rows), flush=True)
-        if options.json:  # after each category, so that a later failure loses nothing
-            partial = options.json.with_name(options.json.name + ".partial")
-            partial.write_text(json.dumps(report, indent=1))
-            os.replace(partial, options.json)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -61,7 +61,6 @@ class Training(LightningModule):
     def __init__(self, model: nn.Module, rate: float) -> None:
         super().__init__()
         self.model, self.rate = model, rate
-        self.example_input_array = torch.zeros(2, 1, 28, 28).normal_()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)
@@ -74,7 +73,7 @@ class Training(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
-def fit(model: nn.Module, data: Shuffled, epochs: int, rate: float, callbacks: Sequence[Callback] = ()) -> nn.Module:
+def fit(model: nn.Module, data: Iterable, epochs: int, rate: float, callbacks: Sequence[Callback] = ()) -> nn.Module:
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = Trainer(
         max_epochs=epochs,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,16 +21,13 @@ from prune_kit.example import Example
 from prune_kit.graph.groups import FIXED
 from prune_kit.layers import Layer
 from prune_kit.options import Options
-from prune_kit.scales import Normed, normed_layers
 from prune_kit.strategy import Evidence
-from prune_kit.widths import CLOSE_ENOUGH, ROUNDING, Ladder
+from prune_kit.widths import CLOSE_ENOUGH, EVEN_SHARE, ROUNDING, Ladder
 
 # Tensor cores and vector units want multiples of 8. Finer steps are for targets that those cannot reach.
 DEFAULT_ROUNDINGS = (8, 4, 2, 1)
 # What a unit costs depends on its neighbours' widths, so a long way down is priced anew at each such factor.
 STAGE = 0.7
-EVEN_SHARE = 0.75
-FINE = True
 
 
 class ChannelPruning:
@@ -58,7 +54,8 @@ class ChannelPruning:
         costs: dict[str, Cost] = {"keep_params": self._params, "sparsity": self._channels}
         self._cost = costs.get(options.target[0], self._macs)
         self._ladder = self._coarsest_ladder(limits)
-        self._fine_ladder = Ladder(graph, 1, options.min_channels, limits) if FINE else self._ladder
+        # For the way to the target. Losing 8 of 16 channels at once can set off a spike that training never mends.
+        self._fine_ladder = Ladder(graph, 1, options.min_channels, limits)
         self._scorer = UnitScorer(graph, self.layers)
         self._layout = ChannelMasks(graph)
         self.masked = self._layout.names
@@ -116,7 +113,7 @@ class ChannelPruning:
             if self.plan is None:
                 self._plan(evidence, scores)
             assert self.plan is not None
-            kept = np.minimum(self.kept, self._ladder.part_way(np.array(self.plan["kept"]), progress))
+            kept = np.minimum(self.kept, self._fine_ladder.part_way(np.array(self.plan["kept"]), progress))
         else:
             kept = self._within_budget(1.0, evidence, scores, order, self._ladder.minimum)
             if progress < 1:  # masks only grow, so a detour now could rule out the widths that land on the target
@@ -158,12 +155,6 @@ class ChannelPruning:
 
     def cuts(self) -> Cuts:
         return Cuts.of(self.graph, self.keep, self.model)
-
-    @cached_property
-    def normed(self) -> list[Normed]:
-        pruned = {layer.weight for layer in self.layers}
-        found = normed_layers(self.model, self._example, self._analysis.training)
-        return [layer for layer in found if layer.weight in pruned]
 
     def check_shrink(self, model: nn.Module) -> None:
         fault = shrink_fault(model, self.graph, self.keep, self._example, self._analysis.training)

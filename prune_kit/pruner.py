@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.refit import refit
@@ -27,7 +26,6 @@ from prune_kit.ops import MaskApplier, apply_masks_
 from prune_kit.optimizers import Attachment, forget_autograd_shapes, sliced_state, unwrapped
 from prune_kit.options import Options, check_number
 from prune_kit.penalty import group_lasso
-from prune_kit.scales import Normed, factor_back_to, rescale, size_of
 from prune_kit.sharding import local, local_rows, sharded_modules, whole
 from prune_kit.strategy import Evidence, Strategy
 
@@ -135,25 +133,6 @@ class Pruner:
             raise
         for tensor, values in zip(self._live(refitted), refitted.values()):
             tensor.copy_(values)
-
-    @contextmanager
-    def _keeping_scales(self) -> Iterator[dict[Normed, Tensor]]:
-        """Around an event: scale back up the layers that SGD trains behind a BatchNorm. Yields the factors to come."""
-        optimizers = [optimizer for optimizer in self._attachments if isinstance(optimizer, SGD)]
-        trained = {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
-        normed = self._strategy.normed if trained and isinstance(self._strategy, ChannelPruning) else []
-        tensors = dict(zip(self._slots, self._live(self._slots)))
-        sizes = {
-            layer: size_of(weight)
-            for layer in normed
-            if id(weight := tensors[layer.weight]) in trained
-            and weight.requires_grad
-            and self._slots[layer.mean][0].training
-        }
-        factors: dict[Normed, Tensor] = {}
-        yield factors
-        factors |= {layer: factor_back_to(size, tensors[layer.weight]) for layer, size in sizes.items()}
-        rescale(tensors, factors)
 
     def attach(self, optimizer: Optimizer) -> Attachment:
         """Zero the pruned weights again after each of the optimizer's steps, until `.remove()` on the result."""
@@ -269,7 +248,7 @@ class Pruner:
         """Looked up each time, because moving or sharding a model can replace its tensors."""
         for module in self._sharded:  # a forward with no backward leaves gathered copies in the shards' place
             module.reshard()
-        return [getattr(*self._slots[name]) for name in names]
+        return [holder[key] for holder, key in map(self._slots.__getitem__, names)]
 
     def _score(self) -> Tensor | None:
         """One call of the op for all convs, and for whatever else the strategy scores by (K,C) sums."""
@@ -352,10 +331,15 @@ class Pruner:
 
     def _follow(self, model: nn.Module) -> None:
         """Go on with a model that has the same tensors in other modules."""
-        self._model, self._slots = model, tensor_slots(model)
+        self._model, slots = model, tensor_slots(model)
+        # The module's own dicts, since getattr on a module is too slow for every optimizer step.
+        self._slots: dict[str, tuple[dict[str, Any], str]] = {
+            name: (module._parameters if key in module._parameters else module._buffers, key)
+            for name, (module, key) in slots.items()
+        }
         if isinstance(self._strategy, ChannelPruning):
             self._strategy.model = model
-        for name, (module, attribute) in self._slots.items():
+        for name, (module, attribute) in slots.items():
             if name in self._dense_shapes and list(getattr(module, attribute).shape) != self._dense_shapes[name]:
                 vars(module).setdefault(DENSE_SHAPES, {})[attribute] = tuple(self._dense_shapes[name])
 

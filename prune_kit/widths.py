@@ -13,6 +13,9 @@ from prune_kit.graph.groups import Graph, layer_name
 
 CLOSE_ENOUGH = 0.02  # of the dense cost; a wider gap below the budget is worth a longer search
 ROUNDING = 1 + 1e-12
+# A free choice would gut the layers that cost the most for their importance, which are the early ones. So no group
+# keeps less than this much of what it would keep if all groups were cut alike.
+EVEN_SHARE = 0.75
 
 
 class Ladder:

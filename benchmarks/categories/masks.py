@@ -7,42 +7,22 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import torchvision
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import prune
 
 from benchmarks.catalogue import Row, compare, device_times, wall_times
-from prune_kit.ops import MaskApplier
+from prune_kit import Pruner
 
 NEEDS_GPU = True
 DENSE = "no masks"
 
 
-def convs(model: nn.Module) -> list[nn.Conv2d]:
-    return [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-
-
-def half_kept(*shape: int) -> Tensor:
-    return torch.rand(shape, device="cuda") < 0.5
-
-
-def applier(model: nn.Module, granularity: str) -> MaskApplier:
-    weights = [conv.weight for conv in convs(model)]
-    if granularity == "weight":
-        return MaskApplier(weights, [torch.rand_like(weight) < 0.5 for weight in weights])
-    if granularity == "kernel":
-        return MaskApplier(weights, [half_kept(*weight.shape[:2], 1, 1) for weight in weights])
-    norms = [p for module in model.modules() if isinstance(module, nn.BatchNorm2d) for p in module.parameters()]
-    rows = [half_kept(weight.shape[0], 1, 1, 1) for weight in weights]
-    columns = [half_kept(1, weight.shape[1], 1, 1) for weight in weights]
-    return MaskApplier(weights + weights + norms, rows + columns + [half_kept(len(p)) for p in norms])
-
-
-def training_step(model: nn.Module, after_step: Callable[[], None] | None = None) -> Callable[[], None]:
+def training_step(model: nn.Module, pruner: Pruner | None = None) -> Callable[[], None]:
     images = torch.randn(32, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
     labels = torch.randint(1000, (32,), device="cuda")
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    if after_step:
-        optimizer.register_step_post_hook(lambda *_: after_step())
+    if pruner:
+        pruner.attach(optimizer)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -57,14 +37,16 @@ def training_step(model: nn.Module, after_step: Callable[[], None] | None = None
 def run() -> Iterator[Row]:
     model = torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
     hooked = copy.deepcopy(model)
-    for conv in convs(hooked):
-        prune.custom_from_mask(conv, "weight", torch.rand_like(conv.weight) < 0.5)
+    for layer in hooked.modules():
+        if isinstance(layer, nn.Conv2d):
+            prune.custom_from_mask(layer, "weight", torch.rand_like(layer.weight) < 0.5)
     steps = {DENSE: training_step(model), "torch.nn.utils.prune": training_step(hooked)}
     appliers = {}
     for granularity in ("channel", "kernel", "weight"):
-        name, masked = f"MaskApplier, {granularity} masks", copy.deepcopy(model)
-        appliers[name] = applier(masked, granularity)
-        steps[name] = training_step(masked, appliers[name])
+        name, masked = f"Pruner, {granularity} masks", copy.deepcopy(model)
+        pruner = Pruner(masked, torch.randn(1, 3, 224, 224), granularity=granularity, sparsity=0.5)
+        pruner.step(1.0)
+        appliers[name], steps[name] = pruner._apply_masks, training_step(masked, pruner)
     step_times = wall_times(steps, rounds=15, calls=4)
     yield from compare("the whole step", step_times)
 

@@ -18,7 +18,7 @@ from prune_kit.callbacks.averages import averaged_tensors
 from prune_kit.callbacks.discovery import Usage, discover, find_network
 from prune_kit.callbacks.distillation import Distillation
 from prune_kit.callbacks.patching import wrapped
-from prune_kit.callbacks.ramp import DEFAULT_SCHEDULE, Ramp
+from prune_kit.callbacks.ramp import Ramp
 from prune_kit.callbacks.sampling import training_calls
 from prune_kit.checkpoints import CALLBACK_KEY, FORMAT_VERSION, check_format
 from prune_kit.copying import plain_copy
@@ -27,7 +27,6 @@ from prune_kit.naming import plain_name
 from prune_kit.optimizers import check_sliceable
 from prune_kit.options import Options, check_count, check_number
 from prune_kit.pruner import Pruner, UnplannedPruner
-from prune_kit.scales import rescale
 
 
 class PruningCallback(Callback):
@@ -51,7 +50,7 @@ class PruningCallback(Callback):
         start_step: As start_epoch, in optimizer steps.
         end_step: As end_epoch, in optimizer steps.
         every_n_steps: Steps between two pruning events.
-        schedule: one_shot, linear, cubic, or a function from the ramp's elapsed share to the target's share.
+        schedule: cubic, linear, one_shot, or a function from the ramp's elapsed share to the target's share.
         module: Name of the submodule to prune. By default, all that trains.
         shrink_at_target: Cut the live model once the target is reached, so that the rest of the run is faster.
         penalty: Weight of a group-sparsity term that is added to the loss until the target is reached.
@@ -81,7 +80,7 @@ class PruningCallback(Callback):
         start_step: int | None = None,
         end_step: int | None = None,
         every_n_steps: int | None = None,
-        schedule: Callable[[float], float] | str = DEFAULT_SCHEDULE,
+        schedule: Callable[[float], float] | str | None = None,
         module: str | None = None,
         shrink_at_target: bool = False,
         penalty: float = 0.0,
@@ -97,7 +96,6 @@ class PruningCallback(Callback):
             raise TypeError(f"module is the name of a submodule, such as 'backbone'; got a {type(module).__name__}.")
         for name in ("penalty", "distill"):
             check_number(name, given[name], lambda value: value >= 0, "at least 0")
-        check_count("calibration_batches", calibration_batches, 0)
         if rewind_epoch is not None:
             check_count("rewind_epoch", rewind_epoch, 0)
         if shrink_at_target and self._options.granularity != "channel":
@@ -254,16 +252,14 @@ class PruningCallback(Callback):
         pruner = self.pruner
         if self._distill and self._distillation is None:
             self._hire_teacher(trainer, pruner, None)
-        with pruner._keeping_scales() as factors:
-            ranks.decide_once(trainer, pruner, partial(self._step, trainer, progress))
-            if self._calibration_batches:
-                ranks.share_weights(trainer, find_network(trainer.lightning_module, self._network))
+        ranks.decide_once(trainer, pruner, partial(self._step, trainer, progress))
+        if self._calibration_batches:
+            ranks.share_weights(trainer, find_network(trainer.lightning_module, self._network))
         self._scored_in = trainer.current_epoch
         if self._rewind_epoch is not None and pruner._snapshot is not None:
             pruner.rewind()
-        for tensors in averaged_tensors(trainer, self._network, list(pruner._slots)):
+        for tensors in averaged_tensors(trainer, self._network, pruner._strategy.masked):
             pruner._mask(tensors)
-            rescale(tensors, factors)
 
     def _step(self, trainer: Trainer, progress: float) -> None:
         assert self._usage is not None

@@ -11,10 +11,10 @@ from lightning.pytorch import Trainer
 
 from prune_kit.options import check_count, check_number
 
-DEFAULT_SCHEDULE = "cubic"
-DEFAULT_START, DEFAULT_END = Fraction(1, 10), Fraction(6, 10)  # of the run
-DEFAULT_EVENTS = 8  # a default ramp that spans fewer epochs than this also prunes within epochs
-EVENTS_BY_STEP = 20  # of a ramp in steps, unless every_n_steps is given
+# An early ramp of many small events measured best: see docs/accuracy.md.
+DEFAULT_START, DEFAULT_END = Fraction(5, 100), Fraction(30, 100)  # of the run
+EVENTS = 100
+EVENTS_WITH_A_REFIT = 8  # each takes seconds
 
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "one_shot": lambda done: 1.0,
@@ -35,7 +35,8 @@ class Ramp:
     start_step: int | None
     end_step: int | None
     every_n_steps: int | None
-    schedule: str | Callable[[float], float]
+    schedule: str | Callable[[float], float] | None
+    calibration_batches: int
 
     def __post_init__(self) -> None:
         for unit in ("epoch", "step"):
@@ -47,9 +48,10 @@ class Ramp:
                 raise ValueError(f"start_{unit}={start} comes after end_{unit}={end}.")
         if self._is_given("epoch") and self._is_given("step"):
             raise ValueError("Give start_epoch and end_epoch, or start_step and end_step, but not a mix of them.")
+        check_count("calibration_batches", self.calibration_batches, 0)
         if self.every_n_steps is not None:
             check_count("every_n_steps", self.every_n_steps)
-        if not callable(self.schedule) and self.schedule not in SCHEDULES:
+        if not callable(self.schedule) and self.schedule not in (*SCHEDULES, None):
             raise ValueError(
                 f"schedule must be {', '.join(map(repr, SCHEDULES))} or a function; got {self.schedule!r}."
             )
@@ -66,7 +68,9 @@ class Ramp:
         return self._given(unit) != (None, None)
 
     def _shape(self, done: float) -> float:
-        value = (self.schedule if callable(self.schedule) else SCHEDULES[self.schedule])(done)
+        wants_ramp = (self.end_epoch, self.end_step, self.every_n_steps) != (None, None, None)
+        schedule = self.schedule or ("one_shot" if self.calibration_batches and not wants_ramp else "cubic")
+        value = (schedule if callable(schedule) else SCHEDULES[schedule])(done)
         check_number(f"schedule({done:g})", value, lambda value: 0 <= value <= 1 + 1e-9, "from 0 to 1")
         return min(float(value), 1.0)
 
@@ -83,19 +87,16 @@ class Ramp:
         if end is None and length is None:
             raise ValueError(f"The run has no known length in {unit}s. Give end_{unit}, or set max_{unit}s.")
 
-        def at(share: Fraction) -> Fraction:
+        def at(share: Fraction, whole: Callable[[Fraction], int] = math.floor) -> Fraction:
             span = (length or end or 0) - first
             within_one_epoch = span == 1 and unit == "epoch" and trainer.num_training_batches < math.inf
-            return first + (share * span if within_one_epoch else Fraction(math.floor(share * span)))
+            return first + (share * span if within_one_epoch else Fraction(min(whole(share * span), max(span - 1, 0))))
 
         if end is not None:
             return min(at(DEFAULT_START), Fraction(end)) if start is None else Fraction(start), Fraction(end)
         if start is not None:
-            return Fraction(start), max(at(DEFAULT_END), Fraction(start))
-        return at(DEFAULT_START), at(DEFAULT_END)
-
-    def start(self, trainer: Trainer, origin: tuple[int, int]) -> Fraction:
-        return self._bounds(trainer, origin)[0]
+            return Fraction(start), max(at(DEFAULT_END, math.ceil), Fraction(start))
+        return at(DEFAULT_START), at(DEFAULT_END, math.ceil)
 
     def check(self, trainer: Trainer) -> None:
         """Refuse a ramp that can't end within the run."""
@@ -116,9 +117,10 @@ class Ramp:
 
     def progress(self, trainer: Trainer, origin: tuple[int, int], batch_index: int) -> float:
         start, end = self._bounds(trainer, origin)
+        events = EVENTS_WITH_A_REFIT if self.calibration_batches else EVENTS
         if self._unit(trainer) == "step":
             position = Fraction(trainer.global_step)
-            interval = Fraction(self.every_n_steps or max(1, math.ceil((end - start) / (EVENTS_BY_STEP - 1))))
+            interval = Fraction(self.every_n_steps or max(1, math.ceil((end - start) / (events - 1))))
         else:
             position, interval = Fraction(trainer.current_epoch), Fraction(1)
             if steps := _steps_per_epoch(trainer):
@@ -126,7 +128,7 @@ class Ramp:
                 if self.every_n_steps:
                     interval = Fraction(self.every_n_steps, steps)
                 elif not self._is_given("epoch") and start < end:
-                    interval = min(interval, (end - start) / max(DEFAULT_EVENTS - 1, 1))
+                    interval = min(interval, (end - start) / (events - 1))
         if position < start:
             return 0.0
         if position >= end:

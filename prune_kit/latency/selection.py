@@ -8,11 +8,8 @@ import numpy as np
 
 from prune_kit.latency.model import LatencyModel
 from prune_kit.latency.probes import rungs
-from prune_kit.widths import Ladder
+from prune_kit.widths import EVEN_SHARE, Ladder
 
-# Early layers cost the most time for their importance, and a free choice would gut them. So no group keeps less than
-# this much of the share that it would keep if all groups were cut alike.
-EVEN_SHARE = 0.75
 MOST_RUNGS = 64
 
 
