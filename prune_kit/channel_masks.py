@@ -29,7 +29,7 @@ class ChannelMasks:
         ]
 
     def flat(self, keep: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.append(keep, True)[self._units])  # FIXED is -1
+        return torch.from_numpy(np.append(keep, True).take(self._units))  # FIXED is -1
 
     def views(self, flat: Tensor) -> list[Tensor]:
         return [mask.view(shape) for mask, shape in zip(flat.split(self._lengths), self._shapes)]

@@ -56,6 +56,10 @@ class ChannelPruning:
         self._ladder = self._coarsest_ladder(limits)
         # For the way to the target. Losing 8 of 16 channels at once can set off a spike that training never mends.
         self._fine_ladder = Ladder(graph, 1, options.min_channels, limits)
+        # Where all groups are cut alike, the final widths don't depend on any score.
+        self._even_widths = self._ladder.choose(
+            self._cost, self._budget(1.0), self._ladder.evenly(), graph.sizes, self._ladder.minimum
+        )
         self._scorer = UnitScorer(graph, self.layers)
         self._layout = ChannelMasks(graph)
         self.masked = self._layout.names
@@ -122,15 +126,19 @@ class ChannelPruning:
         keep[order] = np.arange(len(order)) >= (graph.sizes.cumsum() - kept)[graph.group_of_unit]
         self.set_keep(keep)
 
+    def _budget(self, progress: float) -> float:
+        return self._cost.total(self.graph.sizes) * (1 - progress * (1 - self._options.fraction_kept))
+
     def _within_budget(
         self, progress: float, evidence: Evidence, scores: np.ndarray, order: np.ndarray, floor: np.ndarray
     ) -> np.ndarray:
-        ladder = self._ladder if progress == 1 else self._fine_ladder
-        cost, kept = self._cost, ladder.at_most(self.kept)
-        dense = cost.total(self.graph.sizes)
-        budget = dense * (1 - progress * (1 - self._options.fraction_kept))
         estimates_loss = evidence.criterion in LOSS_ESTIMATES
-        if (self._options.scope or ("global" if estimates_loss else "layer")) == "layer":
+        by_layer = (self._options.scope or ("global" if estimates_loss else "layer")) == "layer"
+        if by_layer and progress == 1 and (self._even_widths <= self.kept).all():
+            return self._even_widths
+        ladder = self._ladder if progress == 1 else self._fine_ladder
+        cost, budget, kept = self._cost, self._budget(progress), ladder.at_most(self.kept)
+        if by_layer:
             return ladder.choose(cost, budget, ladder.evenly(), kept, floor)
         losses = ladder.rising(step_losses(self.graph, ladder, evidence.criterion, scores, self.keep, order))
         if not estimates_loss:
@@ -141,7 +149,8 @@ class ChannelPruning:
         for remaining in reversed(range(stages)):
             price = np.maximum(cost.marginal(kept), 1e-30)[ladder.group]
             kept = ladder.choose(cost, budget / STAGE**remaining, losses / price, kept, floor)
-        return kept if cost.total(kept) >= min(cost.total(even), budget - CLOSE_ENOUGH * dense) else even
+        close = budget - CLOSE_ENOUGH * cost.total(self.graph.sizes)
+        return kept if cost.total(kept) >= min(cost.total(even), close) else even
 
     def set_keep(self, keep: np.ndarray) -> None:
         self.keep = keep

@@ -94,13 +94,13 @@ def _group_means(graph: Graph, scores: np.ndarray, keep: np.ndarray) -> np.ndarr
 
 def removal_order(graph: Graph, scores: np.ndarray, keep: np.ndarray) -> np.ndarray:
     """All units, group by group: those already gone, then the rest from the lowest score up."""
-    ranked = np.where(keep, scores, -np.inf)
-    return np.concatenate(
-        [
-            ranked[(units := group.units).start : units.stop].argsort(kind="stable") + units.start
-            for group in graph.groups
-        ]
-    )
+    # A stable sort of floats would take a third of the event. Integers that rise with the scores, and end in the
+    # unit's own number, have no ties and sort several times as fast.
+    bits, low = np.where(keep, scores, -np.inf).view(np.int64), (1 << len(keep).bit_length()) - 1
+    rising = np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
+    units = np.sort(rising & ~low | np.arange(len(keep))) & low
+    groups = graph.group_of_unit[units].astype(np.min_scalar_type(len(graph.groups)))  # small enough for a radix sort
+    return units[groups.argsort(kind="stable")]
 
 
 def step_losses(

@@ -5,6 +5,8 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import ExitStack
 from multiprocessing import get_context
 from statistics import mean
 
@@ -13,7 +15,7 @@ from benchmarks.catalogue import Row
 from benchmarks.contestants import Case
 
 NEEDS_GPU = True
-SIDE_BY_SIDE = 12
+SIDE_BY_SIDE = {"resnet18": 9, "mobilenet_v2": 4}
 SEEDS = {"resnet18": (0, 1, 2), "mobilenet_v2": (0,)}
 FEWER_MACS_UNTRAINED = {"resnet18": (2.0, 4.2), "mobilenet_v2": (2.0,)}
 # With our fine-tuning rate for each, which was chosen on a split of the training set.
@@ -26,30 +28,47 @@ def quiet() -> None:
     logging.disable(logging.WARNING)
 
 
+def after(dense: Case) -> list[Case]:
+    """The runs that follow a dense one, the longest first."""
+    trained, untrained = FEWER_MACS_TRAINED[dense.arch], FEWER_MACS_UNTRAINED[dense.arch]
+    targets = {
+        run_by.callback_from_dense: trained,
+        run_by.one_shot: untrained,
+        run_by.callback_from_random: trained,
+        run_by.from_scratch: trained,
+        run_by.peer_from_dense: trained,
+        run_by.peer_one_shot: untrained,
+    }
+    return [
+        dense._replace(contestant=contestant, target=target, rate=trained.get(target))
+        for contestant in targets
+        for target in targets[contestant]
+    ]
+
+
 def runs(folder: str) -> Iterator[Row]:
     bases = [Case(run_by.dense, arch, seed, folder) for arch, seeds in SEEDS.items() for seed in seeds]
-
-    def cases(ratios: dict, *contestants: run_by.Contestant) -> list[Case]:
-        return [
-            base._replace(contestant=contestant, target=target, rate=FEWER_MACS_TRAINED[base.arch].get(target))
-            for contestant in contestants
-            for base in reversed(bases)  # the slower architecture first
-            for target in ratios[base.arch]
-        ]
-
-    with get_context("spawn").Pool(SIDE_BY_SIDE, quiet) as pool:
-        yield from pool.imap_unordered(run_by.score, bases)
-        others = cases(FEWER_MACS_TRAINED, run_by.callback_from_dense, run_by.callback_from_random, run_by.from_scratch)
-        others += cases(FEWER_MACS_UNTRAINED, run_by.one_shot)
-        others.sort(key=lambda case: case.contestant not in (run_by.callback_from_dense, run_by.one_shot))
-        others += cases(FEWER_MACS_TRAINED, run_by.peer_from_dense) + cases(FEWER_MACS_UNTRAINED, run_by.peer_one_shot)
-        yield from pool.imap_unordered(run_by.score, others)
+    with ExitStack() as stack:
+        pools = {
+            arch: stack.enter_context(ProcessPoolExecutor(count, get_context("spawn"), quiet))
+            for arch, count in SIDE_BY_SIDE.items()
+        }
+        pending = {pools[case.arch].submit(run_by.score, case): case for case in bases}
+        while pending:
+            done = next(as_completed(pending))
+            case = pending.pop(done)
+            if done.exception():  # the other runs have cost too much to lose
+                yield {"arch": case.arch, "contestant": case.contestant.__name__, "failed": repr(done.exception())}
+                continue
+            yield done.result()
+            if case in bases:
+                pending |= {pools[case.arch].submit(run_by.score, later): later for later in after(case)}
 
         # Timing needs the GPU to itself.
-        timed = [base._replace(target=SPEEDUP) for base in bases if base.arch == "resnet18"]
-        yield from pool.apply(run_by.prune_to_speedup, [timed])
-        both = (run_by.speedup, run_by.peer_speedup)
-        yield from pool.imap_unordered(run_by.score, [case._replace(contestant=c) for case in timed for c in both])
+        timed = [case._replace(target=SPEEDUP) for case in bases if case.arch == "resnet18"]
+        yield from pools["resnet18"].submit(run_by.prune_to_speedup, timed).result()
+        both = [case._replace(contestant=each) for case in timed for each in (run_by.speedup, run_by.peer_speedup)]
+        yield from pools["resnet18"].map(run_by.score, both)
 
 
 def run() -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""im2col: the kernel's tilings against F.unfold."""
+"""The kernel's tilings against F.unfold."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""A Trainer's step on ResNet-50 (batch 256, bf16-mixed, channels_last), before and after shrink_at_target."""
+"""A Trainer's step on ResNet-50 (batch 512, bf16-mixed, channels_last), before and after shrink_at_target."""
 
 import time
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from benchmarks.fashion import fit
 from prune_kit.callbacks import PruningCallback
 
 NEEDS_GPU = True
-STEPS, WARM_UP = 14, 4
+STEPS, WARM_UP = 9, 3
 
 
 def problem(keep_macs: float) -> list[Row]:
     model = torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
-    images = torch.randn(256, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
-    batches = torch.utils.data.DataLoader([(images, torch.randint(1000, (256,), device="cuda"))] * STEPS, None)
+    images = torch.randn(512, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
+    batches = torch.utils.data.DataLoader([(images, torch.randint(1000, (512,), device="cuda"))] * STEPS, None)
     ends = []
 
     def note(*_: object) -> None:

@@ -27,7 +27,11 @@ def problem(name: str, device: str, batch: int, dtype: torch.dtype) -> Iterator[
     model, images = encoder(name, device, batch, dtype)
     for target in TARGETS:
         start = time.perf_counter()
-        ours = prune_kit.prune(model, images, speedup=target)
+        try:
+            ours = prune_kit.prune(model, images, speedup=target)
+        except ValueError as error:  # out of reach, which the host's speed decides
+            yield {"problem": f"{name}, {device}, batch {batch}", "asked": target, "refused": str(error)}
+            continue
         seconds = time.perf_counter() - start
         fewer_macs = count_macs(model, images[:1]) / count_macs(ours, images[:1])
         theirs = peer_at_macs(model, images[:1], fewer_macs, round_to=8)

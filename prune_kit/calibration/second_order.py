@@ -158,12 +158,13 @@ def _eliminate(readers: list[tuple[Consumer, Tensor]], count: int) -> tuple[np.n
 
 def _alone(inverse: Tensor, weight: Tensor) -> Tensor:
     own, columns = inverse.diagonal(dim1=1, dim2=3).permute(0, 3, 1, 2), weight.permute(0, 2, 3, 1)
-    return torch.linalg.solve(own, columns @ columns.mT).diagonal(dim1=2, dim2=3).sum((0, 2))
+    return torch.linalg.solve_ex(own, columns @ columns.mT)[0].diagonal(dim1=2, dim2=3).sum((0, 2))
 
 
 def _factor(inverse: Tensor, weight: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The Cholesky factor of the chosen block, the weights whitened by it, and each unit's loss in turn."""
-    factor = torch.linalg.cholesky(inverse[:, chosen][:, :, :, chosen].flatten(3).flatten(1, 2))
+    # A block of a damped inverse always has one, and checking would wait for the GPU.
+    factor = torch.linalg.cholesky_ex(inverse[:, chosen][:, :, :, chosen].flatten(3).flatten(1, 2))[0]
     whitened = torch.linalg.solve_triangular(factor, weight[:, :, chosen].flatten(2).mT, upper=False)
     return factor, whitened, whitened.square().sum((0, 2)).view(len(chosen), -1).sum(1)
 
