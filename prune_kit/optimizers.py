@@ -17,7 +17,7 @@ class Attachment:
     """Calls `on_gradients` when a step's gradients are complete, and `on_update` whenever the weights have moved."""
 
     def __init__(
-        self, optimizer: Optimizer, on_gradients: Callable[[Optimizer], None], on_update: Callable[[], None]
+        self, optimizer: Optimizer, on_gradients: Callable[[Optimizer], None], on_update: Callable[[Optimizer], None]
     ) -> None:
         self._on_gradients, self._on_update = on_gradients, on_update
         self._hooks = [
@@ -40,7 +40,7 @@ class Attachment:
             nonlocal calls
             calls += 1
             if calls > 1:  # L-BFGS and SAM move the weights between forwards
-                self._on_update()
+                self._on_update(optimizer)
             loss = closure()
             if calls == 1:
                 self._on_gradients(optimizer)
@@ -48,8 +48,8 @@ class Attachment:
 
         return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
 
-    def _after_step(self, *_: Any) -> None:
-        self._on_update()
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._on_update(optimizer)
 
 
 def unwrapped(optimizer: Any) -> Optimizer:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,12 +21,13 @@ from prune_kit.entry_pruning import EntryPruning
 from prune_kit.example import Example
 from prune_kit.layers import SumsByLayer, check_finite, find_layers, pair_sums
 from prune_kit.naming import named_tensors, tensor_slots, tensors_matching
-from prune_kit.ops import MaskApplier, apply_masks_
+from prune_kit.ops import apply_masks_
 from prune_kit.optimizers import Attachment, forget_autograd_shapes, sliced_state, unwrapped
 from prune_kit.options import Options, check_number
 from prune_kit.penalty import group_lasso
 from prune_kit.sharding import local, local_rows, sharded_modules, whole
 from prune_kit.strategy import Evidence, Strategy
+from prune_kit.zeroing import Zeroing
 
 
 class Pruner:
@@ -67,7 +67,7 @@ class Pruner:
         listed = {layer.weight for layer in first}
         others = [layer for layer in find_layers(model, self._example.outside)[0] if layer.weight not in listed]
         self._scored = first + [layer for layer in others if len(layer.shape) > 2]
-        self._applier: tuple[list[Tensor], list[Tensor], MaskApplier] | None = None
+        self._zeroing = Zeroing()
         self._attachments: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
         self._taylor = Taylor()
         self._snapshot: dict[str, Tensor] | None = None
@@ -176,7 +176,7 @@ class Pruner:
         forget_autograd_shapes(tensors[name] for name in cuts.kept)
         for optimizer, state in states:
             optimizer.state.update(state)
-        self._shrunk, self._applier, self._snapshot = True, None, None
+        self._shrunk, self._snapshot = True, None
 
     def _check_shrink(self, model: nn.Module) -> None:
         if isinstance(self._strategy, ChannelPruning):
@@ -295,17 +295,11 @@ class Pruner:
 
     @torch.compiler.disable
     @torch.no_grad()
-    def _apply_masks(self) -> None:
+    def _apply_masks(self, optimizer: Optimizer | None = None) -> None:
         if self._shrunk or not self._events:
             return
         tensors = self._live(self._strategy.masked)
-        masks = self._strategy.masks(tensors[0].device)
-        if self._sharded:
-            apply_masks_(list(map(local, tensors)), list(map(local_rows, tensors, masks)))
-            return
-        if not (self._applier and self._applier[1] is masks and all(map(operator.is_, tensors, self._applier[0]))):
-            self._applier = (tensors, masks, MaskApplier(tensors, masks))
-        self._applier[2]()
+        self._zeroing(tensors, self._strategy.masks(tensors[0].device), optimizer)
 
     @torch.no_grad()
     def _mask(self, tensors: Mapping[str, Tensor]) -> None:

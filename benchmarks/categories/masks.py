@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -46,7 +47,8 @@ def run() -> Iterator[Row]:
         name, masked = f"Pruner, {granularity} masks", copy.deepcopy(model)
         pruner = Pruner(masked, torch.randn(1, 3, 224, 224), granularity=granularity, sparsity=0.5)
         pruner.step(1.0)
-        appliers[name], steps[name] = pruner._apply_masks, training_step(masked, pruner)
+        steps[name] = training_step(masked, pruner)
+        appliers[name] = partial(pruner._apply_masks, torch.optim.SGD(masked.parameters()))
     step_times = wall_times(steps, rounds=15, calls=4)
     yield from compare("the whole step", step_times)
 

@@ -186,6 +186,8 @@ class PruningCallback(Callback):
         if self._shrink_at_target:
             for optimizer in trainer.optimizers:
                 check_sliceable(optimizer)
+        if self._distill and len(trainer.optimizers) > 1:
+            raise ValueError("distill needs a single optimizer: with several, it can't tell which loss to join.")
         if self._penalty or self._distill:
             self._patches.enter_context(wrapped(trainer.strategy, "backward", partial(self._backward, trainer)))
 

@@ -87,6 +87,31 @@ def test_pruned_weights_are_zero_at_every_forward(build, options):
     assert min(seen) >= 0.5
 
 
+def test_one_optimizers_step_leaves_the_graph_of_anothers_weights_valid(device):
+    class Adversarial(Manual):
+        def training_step(self, batch):
+            (first, second), features = self.optimizers(), self.network.stem(batch[0])
+            self.manual_backward(self.network.body(features.detach()).square().mean())
+            second.step()
+            self.manual_backward(-self.network.body(features).square().mean())
+            first.step()
+            self.zero_grad()
+
+    fit(module := Adversarial(), PruningCallback(**AT_ONCE), max_epochs=2, accelerator=device.type)
+    assert zeros(module) == pytest.approx(0.5, abs=0.01)
+
+
+def test_layers_that_join_the_optimizer_later_stay_pruned():
+    module = Module(lambda _: torch.optim.SGD(module.network.head.parameters(), 0.05))
+    module.network.stem.requires_grad_(False)
+    module.lr_scheduler_step = lambda *_: None  # its list of rates knows only the first group
+    body = {"params": module.network.body.parameters()}
+    unfreeze = Watch(lambda trainer: trainer.global_step == 5 and trainer.optimizers[0].add_param_group(body))
+    fit(module, PruningCallback(**AT_ONCE), unfreeze, max_epochs=2)
+    assert not torch.equal(conv_weights(module)[1].abs().max(), conv_weights(Module())[1].abs().max())
+    assert zeros(module) == pytest.approx(0.5, abs=0.01)
+
+
 @pytest.mark.parametrize("criterion", ["l1", "taylor"])
 def test_steps_that_the_scaler_skips(device, criterion):
     from lightning.pytorch.plugins import MixedPrecision
