@@ -42,7 +42,11 @@ class Gram:
             )
         diagonal = self.inputs.diagonal(dim1=1, dim2=2)
         strength = DAMPING + SCARCITY_DAMPING * min(diagonal.shape[1] / self.rows, 2) ** 2
-        return strength * (diagonal + 0.1 * diagonal.mean()) + 1e-12
+        damping = strength * (diagonal + 0.1 * diagonal.mean()) + 1e-12
+        # Over millions of nearly equal rows, rounding can outgrow that, and leave a negative eigenvalue.
+        while torch.linalg.cholesky_ex(self.inputs + torch.diag_embed(damping / 2))[1].any():
+            damping = damping * 4
+        return damping
 
 
 def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> Tensor:

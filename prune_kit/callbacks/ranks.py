@@ -70,4 +70,8 @@ def rewrap(trainer: Trainer) -> None:
     if isinstance(strategy, DDPStrategy) and isinstance(strategy.model, DistributedDataParallel):
         strategy.model._remove_autograd_hooks()
         strategy.model = strategy.model.module
+        # Lightning wraps on a stream of its own, where DDP's first broadcast would race with the steps around it.
+        device = torch.get_device_module(strategy.root_device)
+        device.synchronize()
         strategy.configure_ddp()
+        device.synchronize()

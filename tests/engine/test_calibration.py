@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from prune_kit import Pruner, prune
 from prune_kit.calibration import taps
+from prune_kit.calibration.gram import Gram
 from prune_kit.calibration.refit import solve
 from prune_kit.example import Example
 from tests.engine.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
@@ -51,6 +52,14 @@ def test_the_solver_agrees_with_a_direct_solve_of_each_row():
         matrix = (gram[group] + damping[group].diag())[free][:, free]
         expected[group, row, free] = torch.linalg.solve(matrix, targets[group, row, free])
     torch.testing.assert_close(solve(gram, damping, targets, unknown), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_damping_outgrows_the_rounding_of_a_gram_matrix():
+    gram = Gram()
+    gram.add(torch.ones(1, 8, 1000))
+    gram.inputs[0, 0, 1] = gram.inputs[0, 1, 0] = 1001.0  # more than any real data could give
+    damped = gram.inputs + torch.diag_embed(gram.damping("layer"))
+    assert 0 < torch.linalg.eigvalsh(damped.double()).min() < 10
 
 
 def test_the_refit_is_least_squares(device):
