@@ -37,7 +37,7 @@ def problem(name: str, device: str, batch: int, dtype: torch.dtype) -> Iterator[
         theirs = peer_at_macs(model, images[:1], fewer_macs, round_to=8)
         with torch.no_grad():
             models = {"dense": model, "ours": ours, "peer": theirs}
-            samples = wall_times({key: partial(each, images) for key, each in models.items()}, rounds=6, calls=4)
+            samples = wall_times({key: partial(each, images) for key, each in models.items()}, rounds=16, calls=2)
         dense, small, other = (float(np.median(times)) for times in samples.values())
         low, high = np.percentile(samples["ours"], [10, 90]).tolist()
         yield {

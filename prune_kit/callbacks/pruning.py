@@ -315,7 +315,7 @@ class PruningCallback(Callback):
             if trainer.is_global_zero:
                 report.log_figures(trainer, pruner, self.history)
             if self._verbose and (trainer.is_global_zero or pruner._sharded):  # all ranks help to gather
-                pl_module.print(report.final_table(trainer, pruner, network, self._usage.timed, self.history))
+                pl_module.print(report.final_table(trainer, pruner, network, self._usage, self.history))
         except Exception as error:  # no fault in a report is worth a finished run
             rank_zero_warn(f"The run is complete, but its pruning report failed: {first_line(error)}")
 

@@ -10,9 +10,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from torch import nn
 
+from prune_kit.callbacks.discovery import Usage
 from prune_kit.callbacks.resizing import widen
 from prune_kit.copying import plain_copy
-from prune_kit.example import Example
+from prune_kit.costs import count_macs
 from prune_kit.pruner import Pruner
 from prune_kit.reporting.figures import make_figures
 from prune_kit.reporting.table import format_table, measure
@@ -42,19 +43,22 @@ def log_epoch(trainer: Trainer, pruner: Pruner, stale: Collection[str]) -> dict[
 
 
 def final_table(
-    trainer: Trainer, pruner: Pruner, network: nn.Module, example: Example, history: Sequence[Mapping[str, Any]]
+    trainer: Trainer, pruner: Pruner, network: nn.Module, usage: Usage, history: Sequence[Mapping[str, Any]]
 ) -> str:
     dense = plain_copy(network)
     if pruner._shrunk:
         widen(dense, pruner.state_dict())
-    columns = measure(dense, example), measure(pruner.shrink(), example)
+    # MACs are for the example that the budget was counted on, not for the whole batch that is timed.
+    before, after = (
+        measure(each, usage.timed) | {"macs": count_macs(each, usage.traced)} for each in (dense, pruner.shrink())
+    )
     last = history[-1]["metrics"] if history else {}
     monitored = [getattr(callback, "monitor", None) for callback in trainer.checkpoint_callbacks]
     names = sorted(last, key=lambda name: (name not in monitored, "val" not in name, "loss" in name))
     if not names:
-        return format_table(*columns)
+        return format_table(before, after)
     unpruned = [row["metrics"][names[0]] for row in history if not row["progress"] and names[0] in row["metrics"]]
-    return format_table(*columns, names[0], unpruned[-1] if unpruned else None, last[names[0]])
+    return format_table(before, after, names[0], unpruned[-1] if unpruned else None, last[names[0]])
 
 
 def log_figures(trainer: Trainer, pruner: Pruner, history: Sequence[Mapping[str, Any]]) -> None:

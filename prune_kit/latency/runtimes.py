@@ -26,7 +26,7 @@ Clock = Callable[[], float]  # each call times the model afresh
 CALLS = 3
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 40
 PRECISION = 0.005
-PATIENCE_SECONDS = 8.0
+PATIENCE_SECONDS = 40.0
 
 
 class Comparison(NamedTuple):
