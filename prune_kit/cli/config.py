@@ -3,6 +3,7 @@
 import pkgutil
 import re
 from collections import Counter
+from contextlib import chdir
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
@@ -96,6 +97,14 @@ class Parser(LightningArgumentParser):
                 unset = action.dest == "data" and "init_args" not in action.default
                 defaults[action.dest] = None if unset else action.default.clone()
         return defaults
+
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
+        """jsonargparse would decode the file by the locale, and not name it in an error."""
+        if not (file := Path(path)).is_file():
+            return super().parse_path(path, *args, **kwargs)
+        text = yaml.safe_dump(load_file(file), sort_keys=False)
+        with chdir(file.parent):  # a config names other configs relative to itself
+            return self.parse_string(text, file.name, *args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if unknown := re.search(r"(?:does not accept option '|unrecognized arguments: --)([\w.]+)", message):

@@ -52,6 +52,15 @@ def test_a_config_means_the_same_however_it_is_typed(settings, capsys, typed):
     assert (found["pruning"]["granularity"], found["pruning"]["sparsity"]) == ("2:4", 0.5)
 
 
+def test_a_config_names_others_relative_to_itself(command, capsys):
+    Path("configs").mkdir()
+    Path("configs/trainer.yaml").write_text("max_epochs: 7")
+    Path("configs/run.yaml").write_text("trainer: trainer.yaml")
+    with pytest.raises(SystemExit, match="0"):
+        command("fit --config configs/run.yaml --print_config")
+    assert "max_epochs: 7" in capsys.readouterr().out
+
+
 def test_another_data_class_keeps_its_own_defaults(settings, capsys):
     assert settings("data: FashionMNIST", capsys)["data"]["init_args"]["image_size"] == 28
 
@@ -77,6 +86,7 @@ def test_another_data_class_keeps_its_own_defaults(settings, capsys):
         ("pruning:\n  keep_macs: 0.5\n  keep_macs: 0.2", "second time on line 3"),
         ("pruning:\n\tkeep_macs: 0.5", "line 2"),
         ("pruning: {keep_macs: 0.5}".encode("utf-16"), "utf-8"),
+        ("", "run.yaml holds no"),
     ],
 )
 def test_a_mistake_gets_one_short_message(command, typed, cause):
