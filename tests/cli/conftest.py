@@ -2,6 +2,7 @@ import os
 import shlex
 import sys
 
+import lightning  # noqa: F401 (its log handlers must not bind to one test's captured stream)
 import pytest
 
 from prune_kit.cli import main
