@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from prune_kit.callbacks.patching import replaced
@@ -17,13 +18,20 @@ _HOOK_KEY = -1  # the same at every step, because compiled code is guarded on it
 
 
 class Distillation:
-    """`student` is the module that training_step calls. The teacher is a copy of it, with `weights` if given."""
+    """`student` is the module that training_step calls.
 
-    def __init__(self, student: nn.Module, teacher: nn.Module, weights: Mapping[str, Tensor] | None = None) -> None:
-        self._student, self.teacher = student, scratch_copy(teacher)
+    It is watched from the first step, before there is a teacher, because compiled code doesn't notice a later hook.
+    """
+
+    def __init__(self, student: nn.Module) -> None:
+        self._student = student
+        self.teacher: nn.Module | None = None
+        self._calls: list[tuple[Any, Any, Any]] = []
+
+    def follow(self, teacher: nn.Module, weights: Mapping[str, Tensor] | None) -> None:
+        self.teacher = scratch_copy(teacher)
         if weights is not None:
             self.teacher.load_state_dict(weights)
-        self._calls: list[tuple[Any, Any, Any]] = []
 
     def training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run the step, and watch the student only that long, so that no copy of the model inherits the hook."""
@@ -40,7 +48,12 @@ class Distillation:
     def loss(self) -> Tensor | float:
         """For the calls since the last backward."""
         total: Tensor | float = 0.0
-        while self._calls:
+        if self.teacher is not None and not self._calls:
+            rank_zero_warn(
+                "distill has no effect: it saw no call of the network before this backward. If the network was "
+                "compiled and trained before this run, call torch.compiler.reset() first."
+            )
+        while self.teacher is not None and self._calls:
             args, kwargs, output = self._calls.pop()
             with torch.no_grad():
                 wanted = self.teacher(*args, **kwargs)
@@ -52,5 +65,8 @@ class Distillation:
 
 
 def divergence(ours: Tensor, theirs: Tensor) -> Tensor:
-    """The squared error over the teacher's variance, which suits logits, maps and regressions alike."""
-    return (ours - theirs).square().mean() / theirs.var(correction=0).clamp_min(1e-12)
+    """The squared error over the teacher's variance, which suits logits, maps and regressions alike.
+
+    A variance below 1, as an untrained teacher has, counts as 1: the gradient would otherwise blow the student up.
+    """
+    return (ours - theirs).square().mean() / theirs.var(correction=0).clamp_min(1.0)

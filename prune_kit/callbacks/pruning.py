@@ -206,12 +206,11 @@ class PruningCallback(Callback):
         ranks.decide_once(trainer, pruner, pruner._plan)
         for optimizer in trainer.optimizers:
             self._patches.callback(pruner.attach(optimizer).remove)
-        if self._distill and self._usage.receiver is None:
-            raise ValueError(
-                "distill needs a network that training_step calls through one module. Name it in `module`."
-            )
-        if "teacher" in self._waiting and self._distill:
-            self._hire_teacher(trainer, pruner, self._waiting["teacher"])
+        if self._distill:
+            self._distillation = Distillation(self._receiver(trainer.lightning_module))
+            self._patches.enter_context(wrapped(trainer.strategy, "training_step", self._distillation.training_step))
+            if "teacher" in self._waiting:
+                self._hire_teacher(trainer, pruner, self._waiting["teacher"])
         self._pruner, self._waiting, self._scored_in = pruner, {}, -1
         self._origin = self._origin or (trainer.current_epoch, trainer.global_step)
 
@@ -252,7 +251,7 @@ class PruningCallback(Callback):
 
     def _prune(self, trainer: Trainer, progress: float) -> None:
         pruner = self.pruner
-        if self._distill and self._distillation is None:
+        if self._distillation and self._distillation.teacher is None:
             self._hire_teacher(trainer, pruner, None)
         ranks.decide_once(trainer, pruner, partial(self._step, trainer, progress))
         if self._calibration_batches:
@@ -268,15 +267,17 @@ class PruningCallback(Callback):
         count = self._calibration_batches
         self.pruner.step(progress, calibration=training_calls(trainer, self._usage, count) if count else None)
 
+    def _receiver(self, module: LightningModule) -> nn.Module:
+        if self._usage is None or self._usage.receiver is None:
+            raise ValueError("distill needs a network that training_step calls through one module.")
+        return find_network(module, self._usage.receiver)
+
     def _hire_teacher(self, trainer: Trainer, pruner: Pruner, weights: dict[str, Tensor] | None) -> None:
-        assert self._usage is not None and self._usage.receiver is not None
-        module = trainer.lightning_module
-        dense = plain_copy(module)
+        assert self._distillation is not None
+        dense = plain_copy(trainer.lightning_module)
         if pruner._shrunk:
             resizing.widen(find_network(dense, self._network), pruner.state_dict())
-        student, teacher = (find_network(whole, self._usage.receiver) for whole in (module, dense))
-        self._distillation = Distillation(student, teacher, weights)
-        self._patches.enter_context(wrapped(trainer.strategy, "training_step", self._distillation.training_step))
+        self._distillation.follow(self._receiver(dense), weights)
 
     def _backward(self, trainer: Trainer, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._penalty and not self._on_target():
@@ -322,8 +323,10 @@ class PruningCallback(Callback):
     def _engine_state(self) -> dict[str, Any]:
         if self._pruner is None:
             return self._waiting
-        teacher = {"teacher": dict(self._distillation.teacher.state_dict())} if self._distillation else {}
-        return {"pruner": self._pruner.state_dict(), "summary": self._pruner.summary()} | teacher
+        state = {"pruner": self._pruner.state_dict(), "summary": self._pruner.summary()}
+        if self._distillation and self._distillation.teacher is not None:
+            state["teacher"] = dict(self._distillation.teacher.state_dict())
+        return state
 
     def _retire_pruner(self) -> None:
         self._waiting, self._pruner, self._distillation = self._engine_state(), None, None

@@ -89,8 +89,10 @@ class Ramp:
 
         def at(share: Fraction, whole: Callable[[Fraction], int] = math.floor) -> Fraction:
             span = (length or end or 0) - first
-            within_one_epoch = span == 1 and unit == "epoch" and trainer.num_training_batches < math.inf
-            return first + (share * span if within_one_epoch else Fraction(min(whole(share * span), max(span - 1, 0))))
+            if span == 1 and unit == "epoch" and trainer.num_training_batches < math.inf:
+                steps = max(_steps_per_epoch(trainer), 1)
+                return first + Fraction(math.floor(share * steps), steps)
+            return first + Fraction(min(whole(share * span), max(span - 1, 0)))
 
         if end is not None:
             return min(at(DEFAULT_START), Fraction(end)) if start is None else Fraction(start), Fraction(end)

@@ -128,6 +128,27 @@ def test_distillation_keeps_the_outputs_near_the_dense_ones():
     assert distance_from_dense(4, distill=5.0) < distance_from_dense(4) / 1.5
 
 
+@pytest.mark.parametrize("part", ["module", "network"])
+def test_distillation_is_the_same_under_compile(part):
+    def run(wrap, distill=1.0):
+        torch.compiler.reset()
+        module = Module()
+        pruning = PruningCallback(keep_macs=0.5, start_epoch=1, end_epoch=1, distill=distill, verbose=False)
+        if part == "network":
+            module.network = wrap(module.network)
+        fit(wrap(module) if part == "module" else module, pruning, max_epochs=2, limit_val_batches=0)
+        return module.network.head.weight
+
+    compiled = run(lambda part: torch.compile(part, backend="aot_eager"))
+    torch.testing.assert_close(compiled, run(lambda part: part))
+    assert not torch.allclose(compiled, run(lambda part: part, distill=0.0), atol=1e-3)
+
+
+def test_an_untrained_teacher_does_no_harm():
+    fit(module := Module(), PruningCallback(keep_macs=0.5, distill=2.0, verbose=False))
+    assert module.network.head.weight.abs().max() < 2
+
+
 def test_calibration_does_not_disturb_the_epoch():
     def order(**options):
         seen = []

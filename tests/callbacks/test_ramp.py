@@ -50,6 +50,10 @@ def test_the_default_ramp_ends_well_within_the_run(length, data):
     assert seen[len(seen) * 3 // 4] == pytest.approx(0.8, abs=0.002)
 
 
+def test_a_run_of_one_batch_reaches_its_target():
+    assert sparsities({}, data=loader(8), max_epochs=1) == pytest.approx([0.8], abs=0.002)
+
+
 def test_a_run_that_ends_short_says_so():
     stop = Watch(lambda trainer: setattr(trainer, "should_stop", trainer.global_step > 4))
     with pytest.warns(UserWarning, match="ended short of the pruning target"):
