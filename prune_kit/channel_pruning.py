@@ -18,7 +18,7 @@ from prune_kit.costs import ChannelCount, Cost, TensorCost, parameter_counts
 from prune_kit.cuts import Cuts
 from prune_kit.equivalence import shrink_fault
 from prune_kit.example import Example
-from prune_kit.graph.groups import FIXED
+from prune_kit.graph.groups import FIXED, layer_name
 from prune_kit.layers import Layer
 from prune_kit.options import Options
 from prune_kit.strategy import Evidence
@@ -202,9 +202,7 @@ class ChannelPruning:
             shape = graph.shapes[name]
             left = [int(stays[graph.units_on.get((name, a), [FIXED] * size)].sum()) for a, size in enumerate(shape)]
             sparsity = 1 - math.prod(left) / math.prod(shape)
-            layers.append(
-                {"name": Layer(name, shape).name, "shape": list(shape), "kept_shape": left, "sparsity": sparsity}
-            )
+            layers.append({"name": layer_name(name), "shape": list(shape), "kept_shape": left, "sparsity": sparsity})
         protected = [asdict(entry) | {"layers": list(entry.layers)} for entry in self._analysis.protected]
         return {"groups": groups, "layers": layers, "protected": protected}
 

@@ -49,10 +49,13 @@ class Ladder:
 
     def part_way(self, final: np.ndarray, progress: float) -> np.ndarray:
         """The allowed widths nearest to `progress` of the way down to `final`."""
-        taken = self.down_to(final) & (self.evenly(final) <= progress)
+        return final if progress >= 1 else self.after(self.down_to(final) & (self.evenly(final) <= progress))
+
+    def after(self, steps: np.ndarray) -> np.ndarray:
+        """The widths once the chosen steps have been taken."""
         kept = self.sizes.copy()
-        np.minimum.at(kept, self.group[taken], self.lower[taken])
-        return final if progress >= 1 else kept
+        np.minimum.at(kept, self.group[steps], self.lower[steps])
+        return kept
 
     def down_to(self, floor: np.ndarray) -> np.ndarray:
         """Which steps stay at or above `floor`."""
@@ -60,15 +63,11 @@ class Ladder:
 
     def at_least(self, units: np.ndarray) -> np.ndarray:
         """The narrowest allowed widths that are no less than `units`."""
-        kept, taken = self.sizes.copy(), self.down_to(units)
-        np.minimum.at(kept, self.group[taken], self.lower[taken])
-        return kept
+        return self.after(self.down_to(units))
 
     def at_most(self, units: np.ndarray) -> np.ndarray:
         """The widest allowed widths that are no more than `units`."""
-        kept, taken = self.sizes.copy(), self.upper > units[self.group]
-        np.minimum.at(kept, self.group[taken], self.lower[taken])
-        return np.minimum(kept, units)
+        return np.minimum(self.after(self.upper > units[self.group]), units)
 
     def rising(self, priority: np.ndarray) -> np.ndarray:
         """Undo any dips that rounding left along a group's steps."""
@@ -108,16 +107,16 @@ class Ladder:
         groups = self.group[order]
         drops = np.minimum(self.upper[order], start[groups]) - self.lower[order]
 
-        def after(count: int) -> np.ndarray:
+        def after_first(count: int) -> np.ndarray:
             return start - np.bincount(groups[:count], drops[:count], len(start)).astype(np.int64)
 
         low, high = 0, len(order)
         while low < high:
             middle = (low + high) // 2
-            low, high = (low, middle) if cost.total(after(middle)) <= budget else (middle + 1, high)
+            low, high = (low, middle) if cost.total(after_first(middle)) <= budget else (middle + 1, high)
 
         # The last step overshoots. Undo the latest steps that still fit, each only while it is its group's last.
-        kept, groups, drops, lowers = after(low), groups[:low], drops[:low], self.lower[order[:low]]
+        kept, groups, drops, lowers = after_first(low), groups[:low], drops[:low], self.lower[order[:low]]
         undoable = np.ones(low, dtype=bool)
         while True:
             fits = cost.marginal(kept)[groups] * drops <= budget - cost.total(kept)

@@ -13,9 +13,9 @@ import torch
 import torchvision
 from lightning.pytorch import Trainer
 from PIL import Image
-from torch import nn
 
 import prune_kit
+from tests.callbacks.helpers import conv_weights
 from tests.cli.helpers import macs
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -35,10 +35,6 @@ def example(tmp_path, monkeypatch):
         return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
 
     return run
-
-
-def conv_weights(model):
-    return [layer.weight.detach() for layer in model.modules() if isinstance(layer, nn.Conv2d)]
 
 
 def test_every_example_has_a_test():

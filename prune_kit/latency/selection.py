@@ -30,11 +30,9 @@ class Selector:
             return kept
         # The model sees no step in between, but the timings do.
         ladder = self._ladder
-        steps = np.flatnonzero((ladder.upper <= wide[ladder.group]) & (ladder.lower >= narrow[ladder.group]))
+        steps = np.flatnonzero((ladder.upper <= wide[ladder.group]) & ladder.down_to(narrow))
         taken = steps[np.argsort(ladder.evenly()[steps], kind="stable")[: len(steps) // 2]]
-        kept = wide.copy()
-        np.minimum.at(kept, ladder.group[taken], ladder.lower[taken])
-        return kept if len(taken) else None
+        return np.minimum(wide, ladder.after(taken)) if len(taken) else None
 
     def _floor(self, wide: np.ndarray, narrow: np.ndarray, saving: float) -> np.ndarray:
         ladder = self._ladder
