@@ -23,7 +23,7 @@ PROBLEMS = [
 TILINGS = {
     "no shared memory": SHIPPED._replace(staged=False),
     **{f"{n}-byte stores": SHIPPED._replace(store_bytes=n) for n in (4, 8, 16) if n != SHIPPED.store_bytes},
-    **{f"{n} bytes of channels": SHIPPED._replace(channel_bytes=n) for n in (16, 32, 64) if n != SHIPPED.channel_bytes},
+    **{f"{n} bytes of channels": SHIPPED._replace(channel_bytes=n) for n in (8, 16, 32) if n != SHIPPED.channel_bytes},
     **{f"{n} threads": SHIPPED._replace(threads=n) for n in (128, 256, 512) if n != SHIPPED.threads},
 }
 

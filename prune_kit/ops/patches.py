@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
     staged: bool = True
     threads: int = 256
     store_bytes: int = 16  # written by a thread at once
-    channel_bytes: int = 32  # of one pixel, in a tile
+    channel_bytes: int = 16  # of one pixel, in a tile
 
 
 SHIPPED = Tiling()
