@@ -47,7 +47,6 @@ def network(arch: str, seed: int) -> nn.Module:
     """With a 3×3, stride-1, one-channel stem and no max-pool."""
     torch.manual_seed(seed)
     model = classifier_network(arch, None, 10, 1, small_stem=True)
-    next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d)).reset_parameters()
     return model.to(DEVICE, memory_format=torch.channels_last)
 
 

@@ -1,4 +1,4 @@
-"""The masks that switch channels off: one byte for each row, column or bias of the tensors concerned."""
+"""The masks that switch channels off: a byte for each channel, shared by the tensors that it runs through."""
 
 from __future__ import annotations
 
@@ -22,8 +22,11 @@ class ChannelMasks:
         zeroed = graph.weights.keys() | graph.biases | graph.norm_scales
         axes = [axis for axis in graph.axes if axis.tensor in zeroed]
         self.names = [axis.tensor for axis in axes]
-        self._units = np.concatenate([axis.units for axis in axes])
-        self._lengths = [len(axis.units) for axis in axes]
+        distinct = {axis.units.tobytes(): axis.units for axis in axes}
+        place = {key: index for index, key in enumerate(distinct)}
+        self._units = np.concatenate(list(distinct.values()))
+        self._lengths = [len(units) for units in distinct.values()]
+        self._places = [place[axis.units.tobytes()] for axis in axes]
         self._shapes = [
             [-1 if other == axis.axis else 1 for other in range(len(graph.shapes[axis.tensor]))] for axis in axes
         ]
@@ -32,7 +35,8 @@ class ChannelMasks:
         return torch.from_numpy(np.append(keep, True).take(self._units))  # FIXED is -1
 
     def views(self, flat: Tensor) -> list[Tensor]:
-        return [mask.view(shape) for mask, shape in zip(flat.split(self._lengths), self._shapes)]
+        masks = flat.split(self._lengths)
+        return [masks[place].view(shape) for place, shape in zip(self._places, self._shapes)]
 
     def apply_once(self, tensors: Mapping[str, Tensor], keep: np.ndarray) -> None:
         targets = [tensors[name].detach() for name in self.names]

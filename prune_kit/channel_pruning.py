@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from prune_kit.analysis import analyse
 from prune_kit.channel_masks import ChannelMasks
-from prune_kit.channel_scores import LOSS_ESTIMATES, UnitScorer, removal_order, step_losses
+from prune_kit.channel_scores import LOSS_ESTIMATES, Ranking, UnitScorer, step_losses
 from prune_kit.costs import ChannelCount, Cost, TensorCost, parameter_counts
 from prune_kit.cuts import Cuts
 from prune_kit.equivalence import shrink_fault
@@ -60,10 +60,11 @@ class ChannelPruning:
         self._even_widths = self._ladder.choose(
             self._cost, self._budget(1.0), self._ladder.evenly(), graph.sizes, self._ladder.minimum
         )
-        self._scorer = UnitScorer(graph, self.layers)
+        self._scorer, self._ranking = UnitScorer(graph, self.layers), Ranking(graph)
         self._layout = ChannelMasks(graph)
         self.masked = self._layout.names
         self.keep = np.ones(graph.sizes.sum(), dtype=bool)
+        self.kept = graph.sizes  # units left in each group
         self.plan: dict[str, Any] | None = None  # for speedup: "kept" units in each group, and the measured "speedup"
         self._flat = self._layout.flat(self.keep)
         self._views = self._layout.views(self._flat)
@@ -83,16 +84,11 @@ class ChannelPruning:
             f"{options.max_sparsity} and {len(whole)} protected widths ({listed}).",
         )
 
-    @property
-    def kept(self) -> np.ndarray:
-        """Units left in each group."""
-        return np.bincount(self.graph.group_of_unit[self.keep], minlength=len(self.graph.groups))
-
     def reduce(self, values: Sequence[Tensor]) -> Tensor:
         return self._scorer.reduce(values)
 
     def removal_order(self, evidence: Evidence) -> np.ndarray:
-        return removal_order(self.graph, self._scorer.scores(evidence, self.keep), self.keep)
+        return self._ranking.order(self._scorer.scores(evidence, self.keep), self.keep)
 
     def plan_speedup(self, evidence: Evidence) -> None:
         """Measure the device, and fix the final widths."""
@@ -104,15 +100,14 @@ class ChannelPruning:
         graph, ladder = self.graph, self._ladder
         criterion = evidence.criterion if evidence.criterion == "second_order" else "lamp"
         scores = np.abs(scores)
-        losses = step_losses(graph, ladder, criterion, scores, self.keep, removal_order(graph, scores, self.keep))
+        losses = step_losses(graph, ladder, criterion, scores, self.keep, self._ranking.order(scores, self.keep))
         losses *= ladder.upper - ladder.lower
         kept, speedup = plan_widths(self.model, self._example, graph, ladder, losses, self._options)
         self.plan = {"kept": kept.tolist(), "speedup": float(speedup)}
 
     def select(self, progress: float, evidence: Evidence) -> None:
-        graph = self.graph
         scores = self._scorer.scores(evidence, self.keep)
-        order = removal_order(graph, scores, self.keep)
+        order = self._ranking.order(scores, self.keep)
         if self._options.speedup:
             if self.plan is None:
                 self._plan(evidence, scores)
@@ -122,9 +117,7 @@ class ChannelPruning:
             kept = self._within_budget(1.0, evidence, scores, order, self._ladder.minimum)
             if progress < 1:  # masks only grow, so a detour now could rule out the widths that land on the target
                 kept = self._within_budget(progress, evidence, scores, order, kept)
-        keep = np.empty_like(self.keep)
-        keep[order] = np.arange(len(order)) >= (graph.sizes.cumsum() - kept)[graph.group_of_unit]
-        self.set_keep(keep)
+        self._set_keep(self._ranking.highest(order, kept), kept)
 
     def _budget(self, progress: float) -> float:
         return self._cost.total(self.graph.sizes) * (1 - progress * (1 - self._options.fraction_kept))
@@ -152,8 +145,8 @@ class ChannelPruning:
         close = budget - CLOSE_ENOUGH * cost.total(self.graph.sizes)
         return kept if cost.total(kept) >= min(cost.total(even), close) else even
 
-    def set_keep(self, keep: np.ndarray) -> None:
-        self.keep = keep
+    def _set_keep(self, keep: np.ndarray, kept: np.ndarray) -> None:
+        self.keep, self.kept = keep, kept
         self._flat.copy_(self._layout.flat(keep))
 
     def masks(self, device: torch.device) -> list[Tensor]:
@@ -222,5 +215,5 @@ class ChannelPruning:
             )
         whole = {name: torch.ones(size, dtype=torch.bool) for name, size in widths.items()}
         keep = [saved[name] if len(saved.get(name, ())) == size else whole[name] for name, size in widths.items()]
-        self.set_keep(torch.cat(keep).numpy())
+        self._set_keep(torch.cat(keep).numpy(), np.array([int(part.sum()) for part in keep]))
         self.plan = state["plan"] if list(saved) == list(widths) else None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from prune_kit.calibration.second_order import unit_losses
@@ -32,7 +34,11 @@ class UnitScorer:
         for layer in layers:
             rows, columns = (graph.units_on.get((layer.weight, a), np.full(layer.shape[a], FIXED)) for a in (0, 1))
             units += [rows, np.tile(columns, layer.groups)]
-        self._bins = np.concatenate(units) + 1  # bin 0 takes FIXED
+        bags, self._units = np.concatenate(units), int(graph.sizes.sum())
+        # What is no unit must still show a NaN. Each gets a bag of its own, since one thread adds up a whole bag.
+        bags[bags == FIXED] = self._units + np.arange((bags == FIXED).sum())
+        self._members = torch.from_numpy(bags.argsort(kind="stable")).int()
+        self._starts = torch.from_numpy(np.append(0, np.bincount(bags).cumsum()[:-1])).int()
 
     def reduce(self, values: Sequence[Tensor]) -> Tensor:
         return margins(pair_sums(values, signed=True).flat, self._shapes)
@@ -44,7 +50,7 @@ class UnitScorer:
         if criterion == "l1":
             return l1
         if criterion == "random":
-            return torch.rand(len(keep), generator=evidence.generator, dtype=torch.float64).numpy()
+            return torch.rand(len(keep), generator=evidence.generator(), dtype=torch.float64).numpy()
         if callable(criterion) or criterion in ("l2", "lamp"):
             sums = self.reduce(per_weight(criterion, self._layers, evidence.weights))
             return self._gather(sums.sqrt() if criterion == "l2" else sums, "scores")
@@ -59,10 +65,14 @@ class UnitScorer:
         return self._filled_in(partial, l1, keep)
 
     def _gather(self, sums: Tensor, what: str) -> np.ndarray:
-        sums = sums.cpu()  # the event's one synchronisation
-        if not np.isfinite(values := sums.numpy()).all():
+        if self._members.device != sums.device:
+            self._members, self._starts = self._members.to(sums.device), self._starts.to(sums.device)
+        # Unlike index_add, this adds in a fixed order on a GPU too.
+        bags = F.embedding_bag(self._members, sums.unsqueeze(1), self._starts, mode="sum")
+        values = bags.cpu().numpy()[:, 0].astype(np.float64)  # the event's one synchronisation
+        if not math.isfinite(values.sum()):
             check_finite(self._layers, sums.split(self._lengths), what)
-        return np.bincount(self._bins, values, self._graph.sizes.sum() + 1)[1:]
+        return values[: self._units]
 
     def _own_scores(self, criterion: Criterion, evidence: Evidence, keep: np.ndarray) -> np.ndarray:
         graph, scores = self._graph, np.zeros(len(keep) + 1)
@@ -92,15 +102,34 @@ def _group_means(graph: Graph, scores: np.ndarray, keep: np.ndarray) -> np.ndarr
     return np.maximum(totals / np.bincount(graph.group_of_unit, keep), 1e-300)
 
 
-def removal_order(graph: Graph, scores: np.ndarray, keep: np.ndarray) -> np.ndarray:
-    """All units, group by group: those already gone, then the rest from the lowest score up."""
-    # A stable sort of floats would take a third of the event. Integers that rise with the scores, and end in the
-    # unit's own number, have no ties and sort several times as fast.
-    bits, low = np.where(keep, scores, -np.inf).view(np.int64), (1 << len(keep).bit_length()) - 1
-    rising = np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
-    units = np.sort(rising & ~low | np.arange(len(keep))) & low
-    groups = graph.group_of_unit[units].astype(np.min_scalar_type(len(graph.groups)))  # small enough for a radix sort
-    return units[groups.argsort(kind="stable")]
+class Ranking:
+    """Orders all units, group by group: those already gone, then the rest from the lowest score up.
+
+    A stable sort of floats would take most of an event. So it sorts integers, which have no ties: a unit's group in
+    the top bits, then its score, then its place in the group.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._first = np.repeat(graph.sizes.cumsum() - graph.sizes, graph.sizes)
+        self._place = np.arange(len(self._first)) - self._first
+        self._sizes, self._shift = graph.sizes, len(graph.groups).bit_length() + 1
+        self._low = (1 << int(graph.sizes.max()).bit_length()) - 1
+        self._frame = graph.group_of_unit << (64 - self._shift) | self._place
+
+    def order(self, scores: np.ndarray, keep: np.ndarray) -> np.ndarray:
+        keys = np.where(keep, scores, -np.inf).view(np.int64)
+        keys ^= keys >> 63 & (2**63 - 1)  # a negative float's bits fall as it rises
+        keys >>= self._shift
+        keys &= ~self._low
+        keys += self._frame
+        keys.sort()
+        return (keys & self._low) + self._first
+
+    def highest(self, order: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """True for the last `counts` units of each group's order."""
+        keep = np.empty(len(order), dtype=bool)
+        keep[order] = self._place >= (self._sizes - counts).repeat(self._sizes)
+        return keep
 
 
 def step_losses(

@@ -107,7 +107,7 @@ class EntryPruning:
         self._check(l1, "weights")
         scores: Tensor | None = l1
         if criterion == "random":
-            scores = torch.rand(len(l1), generator=evidence.generator).to(l1.device)
+            scores = torch.rand(len(l1), generator=evidence.generator()).to(l1.device)
         elif criterion == "taylor":
             scores = self._filled_in(evidence.taylor.scores(weights, self.reduce), l1)
         elif criterion == "second_order":

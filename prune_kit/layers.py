@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -60,15 +61,18 @@ def pair_sums(values: Sequence[Tensor], *, signed: bool = False) -> FilterSums:
 
 
 def _as_rank_4(value: Tensor) -> Tensor:
-    return value.flatten(2, -2) if value.ndim > 4 else value[(..., *[None] * (4 - value.ndim))]
+    return value.flatten(2, -2) if value.ndim > 4 else value.view(*value.shape, *[1] * (4 - value.ndim))
 
 
 class SumsByLayer(Mapping[str, Tensor]):
     """[K, C] sums by layer name. Views are made on demand: making them all takes longer than the kernel."""
 
     def __init__(self, layers: Sequence[Layer], sums: Sequence[Tensor]) -> None:
-        self._index = {layer.name: index for index, layer in enumerate(layers)}
-        self._sums = sums
+        self._layers, self._sums = layers, sums
+
+    @cached_property
+    def _index(self) -> dict[str, int]:
+        return {layer.name: index for index, layer in enumerate(self._layers)}
 
     def __getitem__(self, name: str) -> Tensor:
         return self._sums[self._index[name]]

@@ -20,10 +20,11 @@ from prune_kit.cuts import DENSE_SHAPES, dense_shapes
 from prune_kit.entry_pruning import EntryPruning
 from prune_kit.example import Example
 from prune_kit.layers import SumsByLayer, check_finite, find_layers, pair_sums
+from prune_kit.live import LiveTensors
 from prune_kit.naming import named_tensors, tensor_slots, tensors_matching
 from prune_kit.ops import apply_masks_
 from prune_kit.optimizers import Attachment, forget_autograd_shapes, sliced_state, unwrapped
-from prune_kit.options import Options, check_number
+from prune_kit.options import CHANNEL_CRITERIA, Options, check_number
 from prune_kit.penalty import group_lasso
 from prune_kit.sharding import local, local_rows, sharded_modules, whole
 from prune_kit.strategy import Evidence, Strategy
@@ -67,6 +68,7 @@ class Pruner:
         listed = {layer.weight for layer in first}
         others = [layer for layer in find_layers(model, self._example.outside)[0] if layer.weight not in listed]
         self._scored = first + [layer for layer in others if len(layer.shape) > 2]
+        self._strategy_pairs = sum(layer.pairs for layer in first)
         self._zeroing = Zeroing()
         self._attachments: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
         self._taylor = Taylor()
@@ -120,7 +122,7 @@ class Pruner:
     def _select_and_refit(self, progress: float, l1: Tensor | None, calibration: Iterable[Any]) -> None:
         if self._sharded:
             raise ValueError("calibration can't be used with a sharded model.")
-        weights = self._live(layer.weight for layer in self._strategy.layers)
+        weights = self._weights()
         check_finite(self._strategy.layers, weights, "weights")
         batches = Batches(calibration, self._example, scratch_copy(self._model))
         before = self._strategy.state_dict()
@@ -131,8 +133,9 @@ class Pruner:
         except BaseException:
             self._strategy.load_state_dict(before)
             raise
-        for tensor, values in zip(self._live(refitted), refitted.values()):
-            tensor.copy_(values)
+        tensors = self._live.by_name()
+        for name, values in refitted.items():
+            tensors[name].copy_(values)
 
     def attach(self, optimizer: Optimizer) -> Attachment:
         """Zero the pruned weights again after each of the optimizer's steps, until `.remove()` on the result."""
@@ -142,11 +145,22 @@ class Pruner:
         self._attachments[optimizer] = Attachment(optimizer, self._observe_gradients, self._apply_masks)
         return self._attachments[optimizer]
 
+    @torch.compiler.disable
+    @torch.no_grad()
+    def mask_gradients(self) -> None:
+        """Zero the pruned weights' gradients, which would otherwise use up the norm that clipping allows.
+
+        A filter of zeros before a norm gets one that is hundreds of times the rest. A pruned channel passes none on.
+        """
+        if self._events and isinstance(self._strategy, EntryPruning):
+            weights = zip(self._strategy.masked, self._masked_tensors())
+            self._mask({name: weight.grad for name, weight in weights if weight.grad is not None})
+
     def penalty(self) -> Tensor:
         """A group-lasso term to scale and add to the loss. It traces with `fullgraph=True`."""
         if self._sharded:
             raise ValueError("The penalty can't be used with a sharded model.")
-        return group_lasso(self._live([layer.weight for layer in self._strategy.layers]), self._options.granularity)
+        return group_lasso(self._weights(), self._options.granularity)
 
     def shrink(self) -> Any:
         """A smaller copy of the model, checked against the masked one. Granularities but "channel" keep the shapes."""
@@ -184,7 +198,7 @@ class Pruner:
 
     def snapshot(self) -> None:
         """Remember the model's parameters and buffers for `rewind`."""
-        tensors = zip(self._slots, self._live(self._slots))
+        tensors = self._live.by_name().items()
         self._snapshot = {name: whole(tensor.detach()).to("cpu", copy=True) for name, tensor in tensors}
 
     @torch.no_grad()
@@ -192,8 +206,9 @@ class Pruner:
         """Put the weights that are still kept back to their values at `snapshot`, as for a lottery ticket."""
         if self._snapshot is None:
             raise RuntimeError("There is nothing to rewind to: call snapshot() first.")
-        for tensor, values in zip(self._live(self._snapshot), self._snapshot.values()):
-            local(tensor).copy_(local_rows(tensor, values))
+        tensors = self._live.by_name()
+        for name, values in self._snapshot.items():
+            local(tensors[name]).copy_(local_rows(tensors[name], values))
         self._apply_masks()
 
     def state_dict(self) -> dict[str, Any]:
@@ -244,17 +259,12 @@ class Pruner:
             self._cut_live_model()
         self._apply_masks()
 
-    def _live(self, names: Iterable[str]) -> list[Tensor]:
-        """Looked up each time, because moving or sharding a model can replace its tensors."""
-        for module in self._sharded:  # a forward with no backward leaves gathered copies in the shards' place
-            module.reshard()
-        return [holder[key] for holder, key in map(self._slots.__getitem__, names)]
-
     def _score(self) -> Tensor | None:
         """One call of the op for all convs, and for whatever else the strategy scores by (K,C) sums."""
         if not self._scored:
             return None
-        sums = pair_sums(self._live(layer.weight for layer in self._scored))
+        with torch._C._AutoDispatchBelowAutograd():  # the op's autograd wrapper costs a tenth of an event
+            sums = pair_sums(self._scored_weights())
         self.filter_sums = SumsByLayer(self._scored, sums)
         return sums.flat
 
@@ -265,17 +275,15 @@ class Pruner:
         return criterion
 
     def _evidence(self, l1: Tensor | None, batches: Batches | None, criterion: Criterion | None = None) -> Evidence:
-        strategy = self._strategy
         criterion = criterion or self._criterion(batches is not None)
-        weights = self._live(layer.weight for layer in strategy.layers)
+        weights = self._weights()
         if criterion == "taylor" and self._taylor.total is None and all(weight.grad is None for weight in weights):
             raise ValueError(
                 "criterion='taylor' needs gradients: attach the optimizer and train, or call backward, first."
             )
-        own = l1[: sum(layer.pairs for layer in strategy.layers)] if l1 is not None and strategy.scores_pairs else None
-        tensors = dict(zip(self._slots, self._live(self._slots))) if criterion in ("bn_scale", "fpgm") else {}
-        generator = torch.Generator().manual_seed((self._seed + self._events) % 2**63)
-        return Evidence(criterion, tensors, weights, own, self._taylor, generator, batches)
+        own = l1[: self._strategy_pairs] if l1 is not None and self._strategy.scores_pairs else None
+        tensors = self._live.by_name() if criterion in CHANNEL_CRITERIA else {}
+        return Evidence(criterion, tensors, weights, own, self._taylor, self._seed + self._events, batches)
 
     @torch.no_grad()
     def _plan(self) -> None:
@@ -289,7 +297,7 @@ class Pruner:
         if self._options.criterion != "taylor" or self._progress >= 1:
             return
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        weights = self._live(layer.weight for layer in self._strategy.layers)
+        weights = self._weights()
         gradients = [weight.grad if id(weight) in own else None for weight in weights]
         self._taylor.observe(weights, gradients, self._strategy.reduce)
 
@@ -298,15 +306,15 @@ class Pruner:
     def _apply_masks(self, optimizer: Optimizer | None = None) -> None:
         if self._shrunk or not self._events:
             return
-        tensors = self._live(self._strategy.masked)
+        tensors = self._masked_tensors()
         self._zeroing(tensors, self._strategy.masks(tensors[0].device), optimizer)
 
     @torch.no_grad()
     def _mask(self, tensors: Mapping[str, Tensor]) -> None:
-        """Apply the masks to copies of the model's tensors, such as their running averages."""
-        masks = self._strategy.masks(self._live(self._strategy.masked[:1])[0].device)
+        """Apply the masks to tensors shaped like the model's, such as their running averages."""
+        masks = self._strategy.masks(self._masked_tensors()[0].device)
         pairs = [(tensors[name], mask) for name, mask in zip(self._strategy.masked, masks) if name in tensors]
-        apply_masks_([tensor for tensor, _ in pairs], [mask.to(tensor.device) for tensor, mask in pairs])
+        apply_masks_([local(tensor) for tensor, _ in pairs], [local_rows(t, mask.to(t.device)) for t, mask in pairs])
 
     def _can_score(self) -> bool:
         return self._options.criterion != "taylor" or self._taylor.total is not None
@@ -325,15 +333,13 @@ class Pruner:
 
     def _follow(self, model: nn.Module) -> None:
         """Go on with a model that has the same tensors in other modules."""
-        self._model, slots = model, tensor_slots(model)
-        # The module's own dicts, since getattr on a module is too slow for every optimizer step.
-        self._slots: dict[str, tuple[dict[str, Any], str]] = {
-            name: (module._parameters if key in module._parameters else module._buffers, key)
-            for name, (module, key) in slots.items()
-        }
+        self._model, self._live = model, LiveTensors(model)
+        self._weights = self._live.getter(layer.weight for layer in self._strategy.layers)
+        self._scored_weights = self._live.getter(layer.weight for layer in self._scored)
+        self._masked_tensors = self._live.getter(self._strategy.masked)
         if isinstance(self._strategy, ChannelPruning):
             self._strategy.model = model
-        for name, (module, attribute) in slots.items():
+        for name, (module, attribute) in tensor_slots(model).items():
             if name in self._dense_shapes and list(getattr(module, attribute).shape) != self._dense_shapes[name]:
                 vars(module).setdefault(DENSE_SHAPES, {})[attribute] = tuple(self._dense_shapes[name])
 

@@ -24,8 +24,11 @@ class Evidence:
     weights: Sequence[Tensor]
     l1: Tensor | None
     taylor: Taylor
-    generator: torch.Generator
+    seed: int
     calibration: Batches | None
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.seed % 2**63)
 
 
 class Strategy(Protocol):

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from prune_kit.callbacks import monitors, ranks, report, resizing
@@ -286,6 +287,11 @@ class PruningCallback(Callback):
             with trainer.precision_plugin.forward_context():
                 loss = loss + self._distill / trainer.accumulate_grad_batches * self._distillation.loss()
         return backward(loss, *args, **kwargs)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        own_clipping = is_overridden("configure_gradient_clipping", pl_module) or not pl_module.automatic_optimization
+        if self._pruner is not None and (trainer.gradient_clip_val or own_clipping):
+            self._pruner.mask_gradients()
 
     def _on_target(self) -> bool:
         progress = self._pruner.progress if self._pruner else self._waiting.get("pruner", {}).get("progress")

@@ -35,7 +35,7 @@ def classifier_network(arch: str, weights: str | None, num_classes: int, channel
         _replace_heads(
             network, len(torchvision.models.get_model_weights(arch)[weights].meta["categories"]), num_classes
         )
-    _replace_stem(network, channels, small_stem)
+    _replace_stem(network, channels, small_stem, trained=weights is not None)
     return network
 
 
@@ -49,7 +49,7 @@ def _replace_heads(network: nn.Module, old_classes: int, new_classes: int) -> No
             network.set_submodule(name, nn.Conv2d(layer.in_channels, new_classes, 1))
 
 
-def _replace_stem(network: nn.Module, channels: int, small: bool) -> None:
+def _replace_stem(network: nn.Module, channels: int, small: bool, trained: bool) -> None:
     layers = [pair for pair in network.named_modules() if isinstance(pair[1], nn.Conv2d | nn.MaxPool2d)]
     stem = layers[0][1]
     assert isinstance(stem, nn.Conv2d)
@@ -66,4 +66,6 @@ def _replace_stem(network: nn.Module, channels: int, small: bool) -> None:
         name, following = layers[1]
         if isinstance(following, nn.MaxPool2d):
             network.set_submodule(name, nn.Identity())
-    stem.weight = nn.Parameter(weight.contiguous())
+    reshaped, stem.weight = weight.shape != stem.weight.shape, nn.Parameter(weight.contiguous())
+    if reshaped and not trained:  # values drawn for the old shape are too small, which makes the first steps wild
+        stem.reset_parameters()

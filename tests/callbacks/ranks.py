@@ -81,6 +81,7 @@ CASES = {
     "fsdp, resumed": lambda: fsdp({}, path="fsdp/epoch=1.ckpt"),
     "fsdp, taylor": lambda: fsdp({"criterion": "taylor"}),
     "fsdp, fpgm": lambda: fsdp({"criterion": "fpgm"}),
+    "fsdp, clipped": lambda: fsdp({"granularity": "kernel"}, gradient_clip_val=0.1, gradient_clip_algorithm="value"),
     "fsdp, rewound": lambda: fsdp({"granularity": "kernel", "rewind_epoch": 0}),
     # An odd width leaves the ranks with unequal shards.
     **{

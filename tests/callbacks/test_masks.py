@@ -87,6 +87,34 @@ def test_pruned_weights_are_zero_at_every_forward(build, options):
     assert min(seen) >= 0.5
 
 
+class ClipsByHand(Manual):
+    def training_step(self, batch):
+        self.zero_grad()
+        self.manual_backward(F.cross_entropy(self.network(batch[0]), batch[1]))
+        nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+        self.optimizers().step()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05, 0.9)
+
+
+@pytest.mark.parametrize("granularity", ["channel", "kernel", "weight"])
+@pytest.mark.parametrize(("build", "options"), [(Module, {"gradient_clip_val": 0.1}), (ClipsByHand, {})])
+def test_clipping_counts_only_the_weights_that_stay(device, granularity, build, options):
+    target = {"granularity": granularity, "sparsity": 0.8, "scope": "layer"}
+    ours, reference = build().double(), build().double()
+    prune_kit.Pruner(reference.network, samples()[0], **target).step(1.0)
+    layers = [layer for layer in reference.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    for layer in layers:
+        prune.custom_from_mask(layer, "weight", layer.weight != 0)
+    options = options | {"max_epochs": 1, "precision": "64-true", "accelerator": device.type}
+    fit(reference, **options)
+    fit(ours, PruningCallback(**target, start_epoch=0, end_epoch=0, verbose=False), **options)
+    for layer in layers:
+        prune.remove(layer, "weight")
+    torch.testing.assert_close(ours.state_dict(), reference.state_dict())
+
+
 def test_one_optimizers_step_leaves_the_graph_of_anothers_weights_valid(device):
     class Adversarial(Manual):
         def training_step(self, batch):
