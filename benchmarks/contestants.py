@@ -58,6 +58,7 @@ def calibration() -> tuple[Tensor, ...]:
 
 
 def score(case: Case) -> Row:
+    torch.cuda.empty_cache()  # a worker would otherwise hold on to its largest run's memory
     model = case.contestant(case)
     return {
         "arch": case.arch,
@@ -93,6 +94,10 @@ def _pruning(case: Case, **options: float) -> PruningCallback:
 def callback_from_dense(case: Case) -> nn.Module:
     pruning = _pruning(case, calibration_batches=CALIBRATION_BATCHES, distill=2.0)
     return case.fit(case.saved(), TUNING_EPOCHS, case.rate, pruning)
+
+
+def bare_callback_from_dense(case: Case) -> nn.Module:
+    return case.fit(case.saved(), TUNING_EPOCHS, case.rate, _pruning(case))
 
 
 def peer_from_dense(case: Case) -> nn.Module:

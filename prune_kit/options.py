@@ -17,7 +17,7 @@ TARGETS = ("keep_macs", "keep_params", "speedup", "sparsity")
 GRANULARITIES = ("channel", "kernel", "weight", "2:4")
 CRITERIA = ("l1", "l2", "lamp", "random", "taylor", "bn_scale", "fpgm", "second_order")
 CHANNEL_CRITERIA = ("bn_scale", "fpgm")
-RUNTIMES = ("eager", "compile", "onnxruntime")
+RUNTIMES = ("eager", "cuda_graph", "compile", "onnxruntime")
 YAML_2_4 = 2 * 60 + 4  # YAML 1.1 reads an unquoted 2:4 as minutes and seconds
 
 

@@ -4,9 +4,8 @@ import logging
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from contextlib import ExitStack
 from multiprocessing import get_context
 from statistics import mean
 
@@ -15,12 +14,18 @@ from benchmarks.catalogue import Row
 from benchmarks.contestants import Case
 
 NEEDS_GPU = True
-SIDE_BY_SIDE = {"resnet18": 9, "mobilenet_v2": 4}
+SIDE_BY_SIDE = 12
 SEEDS = {"resnet18": (0, 1, 2), "mobilenet_v2": (0,)}
 FEWER_MACS_UNTRAINED = {"resnet18": (2.0, 4.2), "mobilenet_v2": (2.0,)}
 # With our fine-tuning rate for each, which was chosen on a split of the training set.
 FEWER_MACS_TRAINED = {"resnet18": {17.6: 0.05, 72.6: 0.1}, "mobilenet_v2": {17.6: 0.05}}
 SPEEDUP = 3.0
+# The longest first.
+FROM_RANDOM = (run_by.callback_from_random, run_by.from_scratch)
+FROM_DENSE = (
+    *(run_by.callback_from_dense, run_by.one_shot, run_by.bare_callback_from_dense),
+    *(run_by.peer_from_dense, run_by.peer_one_shot),
+)
 
 
 def quiet() -> None:
@@ -28,32 +33,20 @@ def quiet() -> None:
     logging.disable(logging.WARNING)
 
 
-def after(dense: Case) -> list[Case]:
-    """The runs that follow a dense one, the longest first."""
+def cases(dense: Case, contestants: Sequence[run_by.Contestant]) -> list[Case]:
     trained, untrained = FEWER_MACS_TRAINED[dense.arch], FEWER_MACS_UNTRAINED[dense.arch]
-    targets = {
-        run_by.callback_from_dense: trained,
-        run_by.one_shot: untrained,
-        run_by.callback_from_random: trained,
-        run_by.from_scratch: trained,
-        run_by.peer_from_dense: trained,
-        run_by.peer_one_shot: untrained,
-    }
     return [
         dense._replace(contestant=contestant, target=target, rate=trained.get(target))
-        for contestant in targets
-        for target in targets[contestant]
+        for contestant in contestants
+        for target in (untrained if contestant in (run_by.one_shot, run_by.peer_one_shot) else trained)
     ]
 
 
 def runs(folder: str) -> Iterator[Row]:
     bases = [Case(run_by.dense, arch, seed, folder) for arch, seeds in SEEDS.items() for seed in seeds]
-    with ExitStack() as stack:
-        pools = {
-            arch: stack.enter_context(ProcessPoolExecutor(count, get_context("spawn"), quiet))
-            for arch, count in SIDE_BY_SIDE.items()
-        }
-        pending = {pools[case.arch].submit(run_by.score, case): case for case in bases}
+    with ProcessPoolExecutor(SIDE_BY_SIDE, get_context("spawn"), quiet) as pool:
+        first = bases + [case for base in bases for case in cases(base, FROM_RANDOM)]
+        pending = {pool.submit(run_by.score, case): case for case in first}
         while pending:
             done = next(as_completed(pending))
             case = pending.pop(done)
@@ -62,13 +55,13 @@ def runs(folder: str) -> Iterator[Row]:
                 continue
             yield done.result()
             if case in bases:
-                pending |= {pools[case.arch].submit(run_by.score, later): later for later in after(case)}
+                pending |= {pool.submit(run_by.score, later): later for later in cases(case, FROM_DENSE)}
 
         # Timing needs the GPU to itself.
-        timed = [case._replace(target=SPEEDUP) for case in bases if case.arch == "resnet18"]
-        yield from pools["resnet18"].submit(run_by.prune_to_speedup, timed).result()
+        if timed := [case._replace(target=SPEEDUP) for case in bases if case.arch == "resnet18"]:
+            yield from pool.submit(run_by.prune_to_speedup, timed).result()
         both = [case._replace(contestant=each) for case in timed for each in (run_by.speedup, run_by.peer_speedup)]
-        yield from pools["resnet18"].map(run_by.score, both)
+        yield from pool.map(run_by.score, both)
 
 
 def run() -> Iterator[Row]:

@@ -11,37 +11,41 @@ import numpy as np
 import torch
 
 import prune_kit
-from benchmarks.catalogue import Row, wall_times
+from benchmarks.catalogue import Row, device_times, wall_times
 from benchmarks.encoders import encoder
 from benchmarks.peer import peer_at_macs
 from prune_kit.costs import count_macs
 
 NEEDS_GPU = False
 TARGETS = (1.5, 2.0)
-ON_GPU = (("resnet50", "mobilenet_v2", "efficientnet_b0"), "cuda", 256, torch.bfloat16)
-ON_CPU = (("resnet50",), "cpu", 8, torch.float32)
+# A slow host can't launch the light models' ops as fast as the GPU runs them, so those are also timed as graphs.
+LIGHT = [(name, runtime) for name in ("mobilenet_v2", "efficientnet_b0") for runtime in ("eager", "cuda_graph")]
+ON_GPU = ([("resnet50", "eager"), *LIGHT], "cuda", 256, torch.bfloat16)
+ON_CPU = ([("resnet50", "eager")], "cpu", 8, torch.float32)
+CLOCKS = {"eager": partial(wall_times, rounds=16, calls=2), "cuda_graph": partial(device_times, repeats=20)}
 
 
-def problem(name: str, device: str, batch: int, dtype: torch.dtype) -> Iterator[Row]:
+def problem(name: str, runtime: str, device: str, batch: int, dtype: torch.dtype) -> Iterator[Row]:
     """The first target plans from an empty cache, and the second from what the first left."""
     model, images = encoder(name, device, batch, dtype)
+    label = f"{name}, {runtime}, {device}, batch {batch}"
     for target in TARGETS:
         start = time.perf_counter()
         try:
-            ours = prune_kit.prune(model, images, speedup=target)
+            ours = prune_kit.prune(model, images, speedup=target, runtime=runtime)
         except ValueError as error:  # out of reach, which the host's speed decides
-            yield {"problem": f"{name}, {device}, batch {batch}", "asked": target, "refused": str(error)}
+            yield {"problem": label, "asked": target, "refused": str(error)}
             continue
         seconds = time.perf_counter() - start
         fewer_macs = count_macs(model, images[:1]) / count_macs(ours, images[:1])
         theirs = peer_at_macs(model, images[:1], fewer_macs, round_to=8)
         with torch.no_grad():
             models = {"dense": model, "ours": ours, "peer": theirs}
-            samples = wall_times({key: partial(each, images) for key, each in models.items()}, rounds=16, calls=2)
+            samples = CLOCKS[runtime]({key: partial(each, images) for key, each in models.items()})
         dense, small, other = (float(np.median(times)) for times in samples.values())
         low, high = np.percentile(samples["ours"], [10, 90]).tolist()
         yield {
-            "problem": f"{name}, {device}, batch {batch}",
+            "problem": label,
             "asked": target,
             "delivered": dense / small,
             "over_asked": dense / small / target,
@@ -58,7 +62,7 @@ def problem(name: str, device: str, batch: int, dtype: torch.dtype) -> Iterator[
 
 
 def run() -> Iterator[Row]:
-    names, *setting = ON_GPU if torch.cuda.is_available() else ON_CPU
-    for name in names:
+    subjects, *setting = ON_GPU if torch.cuda.is_available() else ON_CPU
+    for name, runtime in subjects:
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PRUNE_KIT_CACHE=folder):
-            yield from problem(name, *setting)
+            yield from problem(name, runtime, *setting)

@@ -45,7 +45,7 @@ class PruningCallback(Callback):
         round_to: Keep widths at multiples of this.
         min_channels: The least that any layer keeps.
         max_sparsity: The most that a layer may lose, for all layers or by glob.
-        runtime: How speedup is timed: eager, compile, onnxruntime or a function.
+        runtime: How speedup is timed: eager, cuda_graph, compile, onnxruntime or a function.
         start_epoch: The epoch at whose start pruning begins.
         end_epoch: The epoch from whose start the target holds.
         start_step: As start_epoch, in optimizer steps.

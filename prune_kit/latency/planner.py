@@ -31,6 +31,7 @@ FLAT = 0.97  # of the narrowest model's speed: no different from it
 # Trials, after which a result that is merely close will do; and after which any that meets the target will.
 PATIENT_TRIALS, MOST_TRIALS = 5, 12
 PATIENT_BUILDS = 2  # for runtimes that compile or export each model
+OP_BY_OP = ("eager", "cuda_graph")  # runtimes that fuse nothing
 
 
 class Trial(NamedTuple):
@@ -48,7 +49,7 @@ def plan_widths(
     with (
         torch.inference_mode(False),  # its tensors don't say when an op has written to them
         sandbox(device_of(model)),
-        torch.compiler.set_stance("force_eager" if runtime == "eager" else "default"),
+        torch.compiler.set_stance("force_eager" if runtime in OP_BY_OP else "default"),
     ):
         subject = Subject(model, example, graph, on_cpu=runtime == "onnxruntime")
         return _Search(subject, graph, ladder, losses, options).run()
@@ -75,12 +76,12 @@ class _Search:
                 self._time(kept, lambda _: False)
         else:
             eager = calibrate(subject, self._work, probes)
-            self._per_op = eager if self._runtime == "eager" else eager.fused()
+            self._per_op = eager if self._runtime in OP_BY_OP else eager.fused()
 
     def run(self) -> Trial:
         target, slow, fast = self._target, self._trials[0], self._floor
         lowest = min(LOWEST * target, (target + self._aim) / 2)
-        patience = PATIENT_BUILDS if self._runtime in ("compile", "onnxruntime") else PATIENT_TRIALS
+        patience = PATIENT_TRIALS if callable(self._runtime) or self._runtime in OP_BY_OP else PATIENT_BUILDS
         widest = fast  # of those that meet the target
         for count in tqdm(range(1, MOST_TRIALS + 1), f"Trying for {target:g}×", leave=False, disable=None):
             if (kept := self._propose(slow, fast)) is None:
@@ -136,5 +137,6 @@ def _out_of_reach(options: Options, graph: Graph, reachable: float, dense_second
         f"speedup={math.floor(100 * reachable) / 100:.2f}. With every width at its minimum (min_channels="
         f"{options.min_channels}, max_sparsity={options.max_sparsity}, {len(graph.protected)} protected widths), "
         f"a forward still takes {dense / reachable:.3g} ms of the dense {dense:.3g} ms. "
-        "A small batch is bound by launching ops, whatever their width: use the batch that you deploy with."
+        "A small batch, or a light model on a fast GPU, is bound by launching ops, whatever their width: give the "
+        "batch and the runtime that you deploy with, such as runtime='cuda_graph'."
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from prune_kit.copying import device_of
 from prune_kit.equivalence import first_line
 from prune_kit.graph.call import tensors_in
 from prune_kit.latency.probes import wall_seconds
@@ -53,7 +55,8 @@ def clock(runtime: str | Callable[..., float], subject: Subject, model: nn.Modul
     if callable(runtime):
         return partial(_ask, runtime, subject, module)
     args, kwargs = subject.example.inputs_for(model)
-    call = {"eager": _eager, "compile": _compiled, "onnxruntime": _onnxruntime}[runtime](module, args, kwargs)
+    prepare = {"eager": _eager, "cuda_graph": _captured, "compile": _compiled, "onnxruntime": _onnxruntime}[runtime]
+    call = prepare(module, args, kwargs)
 
     def seconds() -> float:
         call()  # the other model has had the caches
@@ -71,6 +74,31 @@ def _ask(runtime: Callable[..., float], subject: Subject, module: nn.Module) -> 
 
 def _eager(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], object]:
     return partial(module, *args, **kwargs)
+
+
+def _captured(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], object]:
+    if (device := device_of(module)).type != "cuda":
+        raise ValueError(f"runtime='cuda_graph' needs a model on a CUDA device, and this one is on {device}.")
+    forward, graph, mode = _eager(module, args, kwargs), torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+    forward()
+    # A capture that fails can leave the device's random generator unusable, so look for the usual cause first.
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            forward()
+        except RuntimeError as error:
+            raise ValueError(f"runtime='cuda_graph' needs a forward that never waits for the GPU: {error}") from error
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        output = forward()
+
+    def replay(_: object = forward) -> object:  # the graph reads the forward's tensors, so they must stay alive
+        graph.replay()
+        return output
+
+    return replay
 
 
 def _compiled(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], object]:

@@ -1,10 +1,13 @@
 import copy
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from prune_kit import Pruner, prune
+from prune_kit.channel_scores import Ranking
 from prune_kit.sensitivity import MaskedGroups
 from tests.engine.helpers import conv, small_cnn
 
@@ -124,3 +127,14 @@ def test_sensitivity_masks_one_group_at_a_time():
     ]
     assert len(trials) == len(alive) == 6
     assert alive[1:3] == [("0.0", 0.5, [8, 32, 32]), ("1.0", 0.25, [16, 24, 32])]
+
+
+@pytest.mark.parametrize("groups", [1, 2, 63, 64, 1000])
+def test_units_are_ranked_as_a_stable_sort_ranks_them(groups):
+    random = np.random.default_rng(groups)
+    sizes = random.integers(2, 130, groups)
+    group = np.repeat(np.arange(groups), sizes)
+    scores = random.integers(-20, 20, len(group)) * 10.0 ** random.integers(-300, 300, groups)[group]
+    keep = random.random(len(group)) < 0.8
+    ranking = Ranking(SimpleNamespace(sizes=sizes, groups=sizes, group_of_unit=group))
+    np.testing.assert_array_equal(ranking.order(scores, keep), np.lexsort((np.where(keep, scores, -np.inf), group)))

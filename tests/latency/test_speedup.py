@@ -143,3 +143,21 @@ def test_each_runtime_runs_the_model_that_it_times(runtime):
     with torch.no_grad(), torch.compiler.set_stance("default", force_backend="eager"):
         output = getattr(runtimes, runtime)(model, (x,), {})()
         torch.testing.assert_close(torch.as_tensor(output[0] if isinstance(output, list) else output), model(x))
+
+
+def test_cuda_graphs_need_a_gpu():
+    with pytest.raises(ValueError, match="needs a model on a CUDA device, and this one is on cpu"):
+        prune_kit.prune(*mlp(), speedup=2, runtime="cuda_graph")
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_cuda_graph_replays_the_forward_and_one_that_waits_is_refused():
+    model, x = (part.cuda() for part in mlp())
+    replay = runtimes._captured(model, (x,), {})
+    x.normal_()
+    torch.testing.assert_close(replay(), model(x))
+    model.register_forward_hook(lambda _, __, output: output / float(output.norm()))
+    with pytest.raises(ValueError, match="never waits for the GPU"):
+        prune_kit.prune(model, x, speedup=2, runtime="cuda_graph")
+    assert model(torch.randn_like(x)).isfinite().all()
