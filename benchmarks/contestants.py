@@ -92,12 +92,15 @@ def _pruning(case: Case, **options: float) -> PruningCallback:
 
 
 def callback_from_dense(case: Case) -> nn.Module:
-    pruning = _pruning(case, calibration_batches=CALIBRATION_BATCHES, distill=2.0)
-    return case.fit(case.saved(), TUNING_EPOCHS, case.rate, pruning)
-
-
-def bare_callback_from_dense(case: Case) -> nn.Module:
     return case.fit(case.saved(), TUNING_EPOCHS, case.rate, _pruning(case))
+
+
+def distilled_from_dense(case: Case) -> nn.Module:
+    return case.fit(case.saved(), TUNING_EPOCHS, case.rate, _pruning(case, distill=2.0))
+
+
+def ramp_from_dense(case: Case) -> nn.Module:
+    return case.fit(case.saved(), TUNING_EPOCHS, case.rate, _pruning(case, calibration_batches=0))
 
 
 def peer_from_dense(case: Case) -> nn.Module:

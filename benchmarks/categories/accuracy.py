@@ -23,8 +23,8 @@ SPEEDUP = 3.0
 # The longest first.
 FROM_RANDOM = (run_by.callback_from_random, run_by.from_scratch)
 FROM_DENSE = (
-    *(run_by.callback_from_dense, run_by.one_shot, run_by.bare_callback_from_dense),
-    *(run_by.peer_from_dense, run_by.peer_one_shot),
+    *(run_by.distilled_from_dense, run_by.callback_from_dense, run_by.one_shot),
+    *(run_by.ramp_from_dense, run_by.peer_from_dense, run_by.peer_one_shot),
 )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -53,8 +54,9 @@ class Batches:
                 size += sum(tensor.nbytes for tensor in tensors)
                 if size > MOST_BYTES_REMEMBERED and not isinstance(self._source, Iterator):
                     return []
-                # A copy, since a loader may reuse its buffers.
-                args, kwargs = tree_map_only(Tensor, lambda t: t.to("cpu", copy=True), (call.args, dict(call.kwargs)))
+                # A copy, since a loader may reuse its buffers. On the device, since each layer reads it again.
+                kept = methodcaller("to", "cpu" if size > MOST_BYTES_REMEMBERED else self.device, copy=True)
+                args, kwargs = tree_map_only(Tensor, kept, (call.args, dict(call.kwargs)))
                 call = dataclasses.replace(call, args=args, kwargs=kwargs)
             calls.append(call)
         if not calls:

@@ -7,29 +7,40 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from prune_kit.callbacks.discovery import find_network
 from prune_kit.callbacks.patching import replaced
+from prune_kit.callbacks.resizing import widen
 from prune_kit.copying import scratch_copy
 from prune_kit.graph.call import tensors_in
+from prune_kit.pruner import Pruner
 
 _HOOK_KEY = -1  # the same at every step, because compiled code is guarded on it
 
 
 class Distillation:
-    """`student` is the module that training_step calls.
+    """The student is the submodule called `receiver`, which training_step calls. `network` is the one being pruned.
 
     It is watched from the first step, before there is a teacher, because compiled code doesn't notice a later hook.
     """
 
-    def __init__(self, student: nn.Module) -> None:
-        self._student = student
+    def __init__(self, module: LightningModule, network: str, receiver: str | None) -> None:
+        if receiver is None:
+            raise ValueError("distill needs a network that training_step calls through one module.")
+        self._module, self._network, self._receiver = module, network, receiver
+        self._student = find_network(module, receiver)
         self.teacher: nn.Module | None = None
         self._calls: list[tuple[Any, Any, Any]] = []
 
-    def follow(self, teacher: nn.Module, weights: Mapping[str, Tensor] | None) -> None:
-        self.teacher = scratch_copy(teacher)
+    def make_teacher(self, pruner: Pruner, weights: Mapping[str, Tensor] | None) -> None:
+        """From the student as it is now, or with a checkpoint's `weights`."""
+        dense = scratch_copy(self._module)
+        if pruner._shrunk:
+            widen(find_network(dense, self._network), pruner.state_dict())
+        self.teacher = find_network(dense, self._receiver)
         if weights is not None:
             self.teacher.load_state_dict(weights)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
@@ -20,6 +20,7 @@ from prune_kit.callbacks.discovery import Usage, discover, find_network
 from prune_kit.callbacks.distillation import Distillation
 from prune_kit.callbacks.patching import wrapped
 from prune_kit.callbacks.ramp import Ramp
+from prune_kit.callbacks.refitting import default_batches
 from prune_kit.callbacks.sampling import training_calls
 from prune_kit.checkpoints import CALLBACK_KEY, FORMAT_VERSION, check_format
 from prune_kit.copying import plain_copy
@@ -55,7 +56,8 @@ class PruningCallback(Callback):
         module: Name of the submodule to prune. By default, all that trains.
         shrink_at_target: Cut the live model once the target is reached, so that the rest of the run is faster.
         penalty: Weight of a group-sparsity term that is added to the loss until the target is reached.
-        calibration_batches: Training batches on which each event refits the weights that stay.
+        calibration_batches: Training batches on which each event refits the weights that stay. By default, a
+            model that is already trained gets one such event, and any other the ramp.
         distill: Weight of a loss term that follows the model as it was before the first event.
         rewind_epoch: After each event, put the kept weights back to what they were at the start of this epoch.
         verbose: Print a before/after table at the end.
@@ -85,7 +87,7 @@ class PruningCallback(Callback):
         module: str | None = None,
         shrink_at_target: bool = False,
         penalty: float = 0.0,
-        calibration_batches: int = 0,
+        calibration_batches: int | None = None,
         distill: float = 0.0,
         rewind_epoch: int | None = None,
         verbose: bool = True,
@@ -97,8 +99,9 @@ class PruningCallback(Callback):
             raise TypeError(f"module is the name of a submodule, such as 'backbone'; got a {type(module).__name__}.")
         for name in ("penalty", "distill"):
             check_number(name, given[name], lambda value: value >= 0, "at least 0")
-        if rewind_epoch is not None:
-            check_count("rewind_epoch", rewind_epoch, 0)
+        for name in ("rewind_epoch", "calibration_batches"):
+            if given[name] is not None:
+                check_count(name, given[name], 0)
         if shrink_at_target and self._options.granularity != "channel":
             raise ValueError("shrink_at_target needs granularity='channel': no other changes a layer's shape.")
         if criterion == "second_order" and not calibration_batches:
@@ -106,6 +109,8 @@ class PruningCallback(Callback):
         self._network = plain_name(module or "")
         self._shrink_at_target, self._penalty, self._distill = shrink_at_target, penalty, distill
         self._calibration_batches, self._rewind_epoch, self._verbose = calibration_batches, rewind_epoch, verbose
+        method_is_open = (calibration_batches, criterion, scope, rewind_epoch) == (None,) * 4 and not penalty
+        self._may_refit = method_is_open and self._ramp.is_default and self._options.granularity == "channel"
         self._patches = ExitStack()
         self._module: Callable[[], LightningModule | None] | None = None
         self._start_afresh()
@@ -118,6 +123,7 @@ class PruningCallback(Callback):
         self._distillation: Distillation | None = None
         self._waiting: dict[str, Any] = {}  # the engine's part of a state, until there is an engine to take it
         self._origin: tuple[int, int] | None = None
+        self._chosen_batches = 0
         self._validation_metrics: set[str] = set()
         self._validated_in = self._scored_in = -1
 
@@ -135,6 +141,10 @@ class PruningCallback(Callback):
     def filter_sums(self) -> Any:
         """The latest [K, C] sums of |w| by layer name, computed at each epoch's start and at each event."""
         return {} if self._pruner is None else self._pruner.filter_sums
+
+    @property
+    def _refit_batches(self) -> int:
+        return self._chosen_batches if self._may_refit else self._calibration_batches or 0
 
     def penalty(self) -> Tensor:
         """The group-sparsity term, to scale and add to a loss yourself. It traces with `fullgraph=True`."""
@@ -208,10 +218,14 @@ class PruningCallback(Callback):
         for optimizer in trainer.optimizers:
             self._patches.callback(pruner.attach(optimizer).remove)
         if self._distill:
-            self._distillation = Distillation(self._receiver(trainer.lightning_module))
+            self._distillation = Distillation(trainer.lightning_module, self._network, self._usage.receiver)
             self._patches.enter_context(wrapped(trainer.strategy, "training_step", self._distillation.training_step))
             if "teacher" in self._waiting:
-                self._hire_teacher(trainer, pruner, self._waiting["teacher"])
+                self._distillation.make_teacher(pruner, self._waiting["teacher"])
+        if self._may_refit and not (trainer.global_step or pruner.progress or pruner._sharded):
+            self._chosen_batches = trainer.strategy.broadcast(
+                default_batches(trainer, len(pruner._strategy.layers), batch)
+            )
         self._pruner, self._waiting, self._scored_in = pruner, {}, -1
         self._origin = self._origin or (trainer.current_epoch, trainer.global_step)
 
@@ -239,7 +253,7 @@ class PruningCallback(Callback):
                 and trainer.current_epoch >= self._rewind_epoch
             ):
                 pruner.snapshot()
-            progress = self._ramp.progress(trainer, self._origin, batch_index)
+            progress = self._ramp.progress(trainer, self._origin, batch_index, refits=self._refit_batches > 0)
             if progress > pruner.progress and pruner._can_score():
                 self._prune(trainer, progress)
         if self._shrink_at_target and pruner.progress == 1 and not pruner._shrunk:
@@ -253,9 +267,17 @@ class PruningCallback(Callback):
     def _prune(self, trainer: Trainer, progress: float) -> None:
         pruner = self.pruner
         if self._distillation and self._distillation.teacher is None:
-            self._hire_teacher(trainer, pruner, None)
-        ranks.decide_once(trainer, pruner, partial(self._step, trainer, progress))
-        if self._calibration_batches:
+            self._distillation.make_teacher(pruner, None)
+        try:
+            ranks.decide_once(trainer, pruner, partial(self._step, trainer, progress))
+        except Exception as error:
+            if not (self._may_refit and self._chosen_batches):
+                raise
+            self._chosen_batches = 0  # nobody asked for the refit, so it must not end the run
+            rank_zero_warn(f"The model could not be refitted, so it is pruned on the ramp: {first_line(error)}")
+            return
+        if self._refit_batches:
+            rank_zero_info(f"Pruned {progress:.0%} of the way, and refitted on {self._refit_batches} batches.")
             ranks.share_weights(trainer, find_network(trainer.lightning_module, self._network))
         self._scored_in = trainer.current_epoch
         if self._rewind_epoch is not None and pruner._snapshot is not None:
@@ -265,20 +287,8 @@ class PruningCallback(Callback):
 
     def _step(self, trainer: Trainer, progress: float) -> None:
         assert self._usage is not None
-        count = self._calibration_batches
+        count = self._refit_batches
         self.pruner.step(progress, calibration=training_calls(trainer, self._usage, count) if count else None)
-
-    def _receiver(self, module: LightningModule) -> nn.Module:
-        if self._usage is None or self._usage.receiver is None:
-            raise ValueError("distill needs a network that training_step calls through one module.")
-        return find_network(module, self._usage.receiver)
-
-    def _hire_teacher(self, trainer: Trainer, pruner: Pruner, weights: dict[str, Tensor] | None) -> None:
-        assert self._distillation is not None
-        dense = plain_copy(trainer.lightning_module)
-        if pruner._shrunk:
-            resizing.widen(find_network(dense, self._network), pruner.state_dict())
-        self._distillation.follow(self._receiver(dense), weights)
 
     def _backward(self, trainer: Trainer, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._penalty and not self._on_target():
@@ -311,20 +321,7 @@ class PruningCallback(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._pruner is None or self._usage is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        pruner, network = self._pruner, find_network(pl_module, self._network)
-        if pruner.progress < 1:
-            name, value = self._options.target
-            rank_zero_warn(
-                f"Training ended short of the pruning target: {pruner.progress:.0%} of the way to {name}={value}. "
-                "Resume the run, or end the ramp earlier."
-            )
-        try:
-            if trainer.is_global_zero:
-                report.log_figures(trainer, pruner, self.history)
-            if self._verbose and (trainer.is_global_zero or pruner._sharded):  # all ranks help to gather
-                pl_module.print(report.final_table(trainer, pruner, network, self._usage, self.history))
-        except Exception as error:  # no fault in a report is worth a finished run
-            rank_zero_warn(f"The run is complete, but its pruning report failed: {first_line(error)}")
+        report.finish(trainer, self._pruner, self._usage, self.history, self._verbose)
 
     def _engine_state(self) -> dict[str, Any]:
         if self._pruner is None:
@@ -343,12 +340,14 @@ class PruningCallback(Callback):
             "module": self._network,
             "origin": self._origin,
             "history": list(self.history),
+            "chosen_batches": self._chosen_batches,
             **self._engine_state(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_state(state_dict)
         self._origin, self.history = state_dict["origin"], list(state_dict["history"])
+        self._chosen_batches = state_dict.get("chosen_batches", 0)
         self._waiting = {key: state_dict[key] for key in ("pruner", "summary", "teacher") if key in state_dict}
         if self._pruner is not None and self._module is not None and (module := self._module()):
             self._pruner = self._build_pruner(module)

@@ -36,7 +36,6 @@ class Ramp:
     end_step: int | None
     every_n_steps: int | None
     schedule: str | Callable[[float], float] | None
-    calibration_batches: int
 
     def __post_init__(self) -> None:
         for unit in ("epoch", "step"):
@@ -48,18 +47,21 @@ class Ramp:
                 raise ValueError(f"start_{unit}={start} comes after end_{unit}={end}.")
         if self._is_given("epoch") and self._is_given("step"):
             raise ValueError("Give start_epoch and end_epoch, or start_step and end_step, but not a mix of them.")
-        check_count("calibration_batches", self.calibration_batches, 0)
         if self.every_n_steps is not None:
             check_count("every_n_steps", self.every_n_steps)
         if not callable(self.schedule) and self.schedule not in (*SCHEDULES, None):
             raise ValueError(
                 f"schedule must be {', '.join(map(repr, SCHEDULES))} or a function; got {self.schedule!r}."
             )
-        values = [self._shape(done / 100) for done in range(1, 101)]
+        values = [self._shape(done / 100, refits=False) for done in range(1, 101)]
         if values != sorted(values):
             raise ValueError("schedule must never fall: pruned weights don't come back.")
         if not math.isclose(values[-1], 1):
             raise ValueError(f"schedule(1.0) must be 1, which is the whole target; got {values[-1]}.")
+
+    @property
+    def is_default(self) -> bool:
+        return all(value is None for value in vars(self).values())
 
     def _given(self, unit: str) -> tuple[int | None, int | None]:
         return (self.start_step, self.end_step) if unit == "step" else (self.start_epoch, self.end_epoch)
@@ -67,9 +69,9 @@ class Ramp:
     def _is_given(self, unit: str) -> bool:
         return self._given(unit) != (None, None)
 
-    def _shape(self, done: float) -> float:
+    def _shape(self, done: float, refits: bool) -> float:
         wants_ramp = (self.end_epoch, self.end_step, self.every_n_steps) != (None, None, None)
-        schedule = self.schedule or ("one_shot" if self.calibration_batches and not wants_ramp else "cubic")
+        schedule = self.schedule or ("one_shot" if refits and not wants_ramp else "cubic")
         value = (schedule if callable(schedule) else SCHEDULES[schedule])(done)
         check_number(f"schedule({done:g})", value, lambda value: 0 <= value <= 1 + 1e-9, "from 0 to 1")
         return min(float(value), 1.0)
@@ -117,9 +119,9 @@ class Ramp:
                     f"Lower {name}_{unit}, or raise max_{unit}s."
                 )
 
-    def progress(self, trainer: Trainer, origin: tuple[int, int], batch_index: int) -> float:
+    def progress(self, trainer: Trainer, origin: tuple[int, int], batch_index: int, refits: bool) -> float:
         start, end = self._bounds(trainer, origin)
-        events = EVENTS_WITH_A_REFIT if self.calibration_batches else EVENTS
+        events = EVENTS_WITH_A_REFIT if refits else EVENTS
         if self._unit(trainer) == "step":
             position = Fraction(trainer.global_step)
             interval = Fraction(self.every_n_steps or max(1, math.ceil((end - start) / (events - 1))))
@@ -136,7 +138,7 @@ class Ramp:
         if position >= end:
             return 1.0
         # The first event, at the start, already prunes.
-        return self._shape(float(((position - start) // interval + 1) * interval / (end - start + interval)))
+        return self._shape(float(((position - start) // interval + 1) * interval / (end - start + interval)), refits)
 
 
 def _length(trainer: Trainer, unit: str) -> int | None:

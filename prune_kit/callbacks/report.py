@@ -8,17 +8,19 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
-from torch import nn
+from lightning.pytorch.utilities import rank_zero_warn
 
 from prune_kit.callbacks.discovery import Usage
 from prune_kit.callbacks.resizing import widen
 from prune_kit.copying import plain_copy
 from prune_kit.costs import count_macs
+from prune_kit.equivalence import first_line
 from prune_kit.pruner import Pruner
 from prune_kit.reporting.figures import make_figures
 from prune_kit.reporting.table import format_table, measure
 
 PREFIX = "pruning/"
+History = Sequence[Mapping[str, Any]]
 
 
 def log_epoch(trainer: Trainer, pruner: Pruner, stale: Collection[str]) -> dict[str, Any]:
@@ -42,10 +44,24 @@ def log_epoch(trainer: Trainer, pruner: Pruner, stale: Collection[str]) -> dict[
     }
 
 
-def final_table(
-    trainer: Trainer, pruner: Pruner, network: nn.Module, usage: Usage, history: Sequence[Mapping[str, Any]]
-) -> str:
-    dense = plain_copy(network)
+def finish(trainer: Trainer, pruner: Pruner, usage: Usage, history: History, verbose: bool) -> None:
+    if pruner.progress < 1:
+        name, value = pruner._options.target
+        rank_zero_warn(
+            f"Training ended short of the pruning target: {pruner.progress:.0%} of the way to {name}={value}. "
+            "Resume the run, or end the ramp earlier."
+        )
+    try:
+        if trainer.is_global_zero:
+            _log_figures(trainer, pruner, history)
+        if verbose and (trainer.is_global_zero or pruner._sharded):  # all ranks help to gather
+            trainer.lightning_module.print(_final_table(trainer, pruner, usage, history))
+    except Exception as error:  # no fault in a report is worth a finished run
+        rank_zero_warn(f"The run is complete, but its pruning report failed: {first_line(error)}")
+
+
+def _final_table(trainer: Trainer, pruner: Pruner, usage: Usage, history: History) -> str:
+    dense = plain_copy(pruner._model)
     if pruner._shrunk:
         widen(dense, pruner.state_dict())
     # MACs are for the example that the budget was counted on, not for the whole batch that is timed.
@@ -61,7 +77,7 @@ def final_table(
     return format_table(before, after, names[0], unpruned[-1] if unpruned else None, last[names[0]])
 
 
-def log_figures(trainer: Trainer, pruner: Pruner, history: Sequence[Mapping[str, Any]]) -> None:
+def _log_figures(trainer: Trainer, pruner: Pruner, history: History) -> None:
     loggers = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger | WandbLogger)]
     if not loggers or find_spec("matplotlib") is None:
         return

@@ -72,6 +72,7 @@ CASES = {
     "ddp, shrunk": lambda: ddp(SHRINK, exact, folder="ddp", precision="64-true"),
     "ddp, shrunk, resumed": lambda: ddp(SHRINK, exact, path="ddp/epoch=2.ckpt", precision="64-true"),
     "ddp, compiled": lambda: ddp(SHRINK, compiled),
+    "ddp, default ramp": lambda: ddp({"start_epoch": None, "end_epoch": None}),
     "ddp, random": lambda: ddp({"criterion": "random"}),
     "ddp, taylor": lambda: ddp({"criterion": "taylor", "penalty": 1e-4}),
     "ddp, calibrated": lambda: ddp({"calibration_batches": 2, "distill": 1.0}),
