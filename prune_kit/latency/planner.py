@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from prune_kit.extras import require
 from prune_kit.graph.groups import Graph
 from prune_kit.latency.model import LatencyModel, fit_to_totals
 from prune_kit.latency.probes import calibrate, probe_widths
-from prune_kit.latency.runtimes import clock, compare
+from prune_kit.latency.runtimes import Clock, clock, compare
 from prune_kit.latency.selection import Selector
 from prune_kit.latency.subject import Subject
 from prune_kit.latency.work import Work
@@ -31,6 +33,7 @@ FLAT = 0.97  # of the narrowest model's speed: no different from it
 # Trials, after which a result that is merely close will do; and after which any that meets the target will.
 PATIENT_TRIALS, MOST_TRIALS = 5, 12
 PATIENT_BUILDS = 2  # for runtimes that compile or export each model
+MOST_WAITING_SECONDS = 20.0  # for slow spells of the host to pass, in one plan
 OP_BY_OP = ("eager", "cuda_graph")  # runtimes that fuse nothing
 
 
@@ -64,7 +67,8 @@ class _Search:
         self._dense, self._dense_seconds = clock(self._runtime, subject, subject.dense), math.nan
         self._trials = [Trial(graph.sizes, 1.0)]
         # What is left of the narrowest model's time is the host's launches, and the ops that no width changes.
-        self._floor = self._time(ladder.minimum, lambda speedup: speedup < 1.2 * self._target)
+        self._narrowest, self._waited = self._clock(ladder.minimum), 0.0
+        self._floor = self._time(ladder.minimum, self._narrowest, lambda speedup: speedup < 1.2 * self._target)
         if self._floor.speedup < self._target:
             raise _out_of_reach(options, graph, self._floor.speedup, self._dense_seconds)
         self._aim = min(AIM * self._target, (self._target + self._floor.speedup) / 2)
@@ -73,7 +77,7 @@ class _Search:
         self._per_op: LatencyModel | None = None
         if callable(self._runtime):  # its device may be anything, so how this one runs each op says nothing
             for kept in tqdm(probes[1:], "Timing probes", unit="model", leave=False, disable=None):
-                self._time(kept, lambda _: False)
+                self._time(kept, self._clock(kept), lambda _: False)
         else:
             eager = calibrate(subject, self._work, probes)
             self._per_op = eager if self._runtime in OP_BY_OP else eager.fused()
@@ -89,7 +93,8 @@ class _Search:
                 kept = np.where(slow.kept == fast.kept, self._sizes, fast.kept)
                 if np.array_equal(kept, fast.kept) or slow.speedup >= target:
                     break
-            trial = self._time(kept, lambda speedup: 0.9 < speedup / self._aim < 1.1)
+            narrow = partial(self._outside_slow_spells, self._clock(kept))
+            trial = self._time(kept, narrow, lambda speedup: 0.9 < speedup / self._aim < 1.1)
             # On the floor, a much wider model may be just as fast.
             if lowest <= trial.speedup <= HIGHEST * target and not self._on_floor(trial):
                 return trial
@@ -123,8 +128,20 @@ class _Search:
         slack = scale * (AIM - LOWEST) / self._aim / 2
         return Selector(latency, self._ladder, self._losses).between(slow.kept, fast.kept, scale * needed, slack)
 
-    def _time(self, kept: np.ndarray, precise: Callable[[float], bool]) -> Trial:
-        narrow = clock(self._runtime, self._subject, self._subject.narrowed(kept))
+    def _clock(self, kept: np.ndarray) -> Clock:
+        return clock(self._runtime, self._subject, self._subject.narrowed(kept))
+
+    def _outside_slow_spells(self, narrow: Clock) -> float:
+        """While even the narrowest model misses the target, a miss is the host's doing, which no width mends."""
+        allowed = self._dense_seconds / self._target
+        while True:
+            start, seconds = time.monotonic(), narrow()
+            is_patient = self._runtime == "eager" and self._waited < MOST_WAITING_SECONDS
+            if seconds <= allowed or not is_patient or self._narrowest() <= allowed:
+                return seconds
+            self._waited += time.monotonic() - start
+
+    def _time(self, kept: np.ndarray, narrow: Clock, precise: Callable[[float], bool]) -> Trial:
         speedup, self._dense_seconds = compare(self._dense, narrow, precise)
         self._trials.append(Trial(kept, speedup))
         return self._trials[-1]

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 
 import numpy as np
@@ -161,3 +162,16 @@ def test_a_cuda_graph_replays_the_forward_and_one_that_waits_is_refused():
     with pytest.raises(ValueError, match="never waits for the GPU"):
         prune_kit.prune(model, x, speedup=2, runtime="cuda_graph")
     assert model(torch.randn_like(x)).isfinite().all()
+
+
+def test_a_slow_spell_of_the_host_does_not_cost_channels(monkeypatch):
+    (model, x), device, calls = mixed(), FakeDevice(), itertools.count()
+    launches = device.exact(model, x) / 1.7
+
+    def seconds(module):
+        return max(device.exact(module, x), launches if 6 <= next(calls) < 60 else 0)  # from the first trial on
+
+    monkeypatch.setattr(planner, "clock", lambda _, subject, module: lambda: seconds(module))
+    monkeypatch.setattr(probes, "op_seconds", lambda op, _: op().numel() * 1e-8)
+    small = prune_kit.prune(model, x, speedup=2)
+    assert 1 <= device.exact(model, x) / device.exact(small, x) / 2 <= 1.10
