@@ -64,7 +64,6 @@ class ChannelPruning:
         self._layout = ChannelMasks(graph)
         self.masked = self._layout.names
         self.keep = np.ones(graph.sizes.sum(), dtype=bool)
-        self.kept = graph.sizes  # units left in each group
         self.plan: dict[str, Any] | None = None  # for speedup: "kept" units in each group, and the measured "speedup"
         self._flat = self._layout.flat(self.keep)
         self._views = self._layout.views(self._flat)
@@ -83,6 +82,11 @@ class ChannelPruning:
             f"That is with min_channels={options.min_channels}, round_to={round_to}, max_sparsity="
             f"{options.max_sparsity} and {len(whole)} protected widths ({listed}).",
         )
+
+    @property
+    def kept(self) -> np.ndarray:
+        """Units left in each group."""
+        return np.add.reduceat(self.keep, self.graph.sizes.cumsum() - self.graph.sizes, dtype=np.int64)
 
     def reduce(self, values: Sequence[Tensor]) -> Tensor:
         return self._scorer.reduce(values)
@@ -117,7 +121,7 @@ class ChannelPruning:
             kept = self._within_budget(1.0, evidence, scores, order, self._ladder.minimum)
             if progress < 1:  # masks only grow, so a detour now could rule out the widths that land on the target
                 kept = self._within_budget(progress, evidence, scores, order, kept)
-        self._set_keep(self._ranking.highest(order, kept), kept)
+        self._set_keep(self._ranking.highest(order, kept))
 
     def _budget(self, progress: float) -> float:
         return self._cost.total(self.graph.sizes) * (1 - progress * (1 - self._options.fraction_kept))
@@ -145,8 +149,8 @@ class ChannelPruning:
         close = budget - CLOSE_ENOUGH * cost.total(self.graph.sizes)
         return kept if cost.total(kept) >= min(cost.total(even), close) else even
 
-    def _set_keep(self, keep: np.ndarray, kept: np.ndarray) -> None:
-        self.keep, self.kept = keep, kept
+    def _set_keep(self, keep: np.ndarray) -> None:
+        self.keep = keep
         self._flat.copy_(self._layout.flat(keep))
 
     def masks(self, device: torch.device) -> list[Tensor]:
@@ -215,5 +219,5 @@ class ChannelPruning:
             )
         whole = {name: torch.ones(size, dtype=torch.bool) for name, size in widths.items()}
         keep = [saved[name] if len(saved.get(name, ())) == size else whole[name] for name, size in widths.items()]
-        self._set_keep(torch.cat(keep).numpy(), np.array([int(part.sum()) for part in keep]))
+        self._set_keep(torch.cat(keep).numpy())
         self.plan = state["plan"] if list(saved) == list(widths) else None

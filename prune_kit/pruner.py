@@ -263,7 +263,7 @@ class Pruner:
         """One call of the op for all convs, and for whatever else the strategy scores by (K,C) sums."""
         if not self._scored:
             return None
-        with torch._C._AutoDispatchBelowAutograd():  # the op's autograd wrapper costs a tenth of an event
+        with torch._C._AutoDispatchBelowAutograd():  # an event has no use for the op's autograd wrapper
             sums = pair_sums(self._scored_weights())
         self.filter_sums = SumsByLayer(self._scored, sums)
         return sums.flat

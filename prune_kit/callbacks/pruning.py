@@ -299,8 +299,10 @@ class PruningCallback(Callback):
         return backward(loss, *args, **kwargs)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        own_clipping = is_overridden("configure_gradient_clipping", pl_module) or not pl_module.automatic_optimization
-        if self._pruner is not None and (trainer.gradient_clip_val or own_clipping):
+        if self._pruner is None or self._options.granularity == "channel":
+            return
+        own_clipping = not pl_module.automatic_optimization or is_overridden("configure_gradient_clipping", pl_module)
+        if trainer.gradient_clip_val or own_clipping:
             self._pruner.mask_gradients()
 
     def _on_target(self) -> bool:

@@ -85,7 +85,7 @@ class _Search:
     def run(self) -> Trial:
         target, slow, fast = self._target, self._trials[0], self._floor
         lowest = min(LOWEST * target, (target + self._aim) / 2)
-        patience = PATIENT_TRIALS if callable(self._runtime) or self._runtime in OP_BY_OP else PATIENT_BUILDS
+        patience = PATIENT_BUILDS if self._runtime in ("compile", "onnxruntime") else PATIENT_TRIALS
         widest = fast  # of those that meet the target
         for count in tqdm(range(1, MOST_TRIALS + 1), f"Trying for {target:g}×", leave=False, disable=None):
             if (kept := self._propose(slow, fast)) is None:
