@@ -15,7 +15,7 @@ import torch
 
 from benchmarks import categories
 from benchmarks.catalogue import Row
-from prune_kit.files import atomic_write
+from prune_kit.storage.atomic import atomic_write
 
 
 def environment() -> dict[str, Any]:

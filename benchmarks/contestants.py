@@ -16,7 +16,7 @@ from benchmarks import fashion
 from benchmarks.catalogue import Row, wall_times
 from benchmarks.peer import peer_at_macs, peer_pruned
 from prune_kit.callbacks import PruningCallback
-from prune_kit.costs import count_macs
+from prune_kit.graph.tracer import count_macs
 
 Contestant = Callable[["Case"], nn.Module]
 DENSE_EPOCHS, TUNING_EPOCHS = 15, 5

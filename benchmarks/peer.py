@@ -7,7 +7,7 @@ import torch
 import torch_pruning
 from torch import Tensor, nn
 
-from prune_kit.costs import count_macs
+from prune_kit.graph.tracer import count_macs
 
 
 def peer_pruner(model: nn.Module, image: Tensor, ratio: float, **options: object) -> torch_pruning.pruner.BasePruner:

@@ -11,12 +11,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from prune_kit.naming import Pattern, nearest
+from prune_kit.importance.criteria import CRITERIA, criterion_for
+from prune_kit.model.naming import Pattern, nearest
 
 TARGETS = ("keep_macs", "keep_params", "speedup", "sparsity")
 GRANULARITIES = ("channel", "kernel", "weight", "2:4")
-CRITERIA = ("l1", "l2", "lamp", "random", "taylor", "bn_scale", "fpgm", "second_order")
-CHANNEL_CRITERIA = ("bn_scale", "fpgm")
 RUNTIMES = ("eager", "cuda_graph", "compile", "onnxruntime")
 YAML_2_4 = 2 * 60 + 4  # YAML 1.1 reads an unquoted 2:4 as minutes and seconds
 
@@ -56,7 +55,7 @@ class Options:
         _check_choice("granularity", self.granularity, GRANULARITIES)
         self._check_target()
         if self.criterion is not None and not callable(self.criterion):
-            _check_choice("criterion", self.criterion, CRITERIA)
+            _check_choice("criterion", self.criterion, list(CRITERIA))
         if self.scope is not None:
             _check_choice("scope", self.scope, ("layer", "global"))
         if not callable(self.runtime):
@@ -66,7 +65,9 @@ class Options:
         check_count("min_channels", self.min_channels)
         if self.round_to is not None:
             check_count("round_to", self.round_to)
-        if self.granularity != "channel" and (self.criterion in CHANNEL_CRITERIA or self.round_to is not None):
+        if self.granularity != "channel" and (
+            criterion_for(self.criterion, False).channels_only or self.round_to is not None
+        ):
             option = "round_to" if self.round_to is not None else f"criterion={self.criterion!r}"
             raise ValueError(f"{option} needs granularity='channel', not {self.granularity!r}.")
         for pattern, limit in self.limits.items():

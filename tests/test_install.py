@@ -38,19 +38,36 @@ def test_the_wheel_is_whole_and_runs_elsewhere(tmp_path):
     assert list(site.rglob("pruned.pt"))
 
 
-def test_imports_point_one_way():
-    levels = {
-        "ops": 0,
-        "graph": 0,
-        "reporting": 2,
-        "__init__": 3,
-        "callbacks": 4,
-        "recipes": 5,
-        "cli": 6,
-        "__main__": 7,
-    }
+LOWEST_FIRST = """
+    compat ops model graph surgery storage exporting recovery importance options latency planning training
+    engine pruner reporting __init__ callbacks recipes cli __main__
+"""
+
+
+def imported(node):
+    if isinstance(node, ast.ImportFrom):
+        assert not node.level, "imports are absolute"
+        return [f"{node.module}.{alias.name}" for alias in node.names]
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def all_imports():
     for path in PACKAGE.rglob("*.py"):
-        own = levels.get(path.relative_to(PACKAGE).parts[0].removesuffix(".py"), 1)
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("prune_kit."):
-                assert levels.get(node.module.split(".")[1], 1) <= own, f"{path.name} imports {node.module}"
+            for name in imported(node):
+                yield path.relative_to(PACKAGE), name.split(".")
+
+
+def test_imports_point_one_way():
+    levels = LOWEST_FIRST.split()
+    assert len(list(PACKAGE.glob("*.py"))) <= 5
+    for path, (package, *rest) in all_imports():
+        if package == "prune_kit":
+            source = rest[0] if rest and rest[0] in levels else "__init__"
+            assert levels.index(source) <= levels.index(path.parts[0].removesuffix(".py")), f"{path} imports {rest}"
+
+
+def test_only_compat_imports_private_names():
+    for path, parts in all_imports():
+        private = [part for part in parts if part.startswith("_") and not part.endswith("__")]
+        assert path.parts[0] in ("compat", "callbacks") or not private, f"{path} imports {'.'.join(parts)}"

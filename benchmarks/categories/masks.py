@@ -48,7 +48,7 @@ def run() -> Iterator[Row]:
         pruner = Pruner(masked, torch.randn(1, 3, 224, 224), granularity=granularity, sparsity=0.5)
         pruner.step(1.0)
         steps[name] = training_step(masked, pruner)
-        appliers[name] = partial(pruner._apply_masks, torch.optim.SGD(masked.parameters()))
+        appliers[name] = partial(pruner._engine.apply_masks, torch.optim.SGD(masked.parameters()))
     step_times = wall_times(steps, rounds=15, calls=4)
     yield from compare("the whole step", step_times)
 

@@ -14,7 +14,7 @@ import prune_kit
 from benchmarks.catalogue import Row, device_times, wall_times
 from benchmarks.encoders import encoder
 from benchmarks.peer import peer_at_macs
-from prune_kit.costs import count_macs
+from prune_kit.graph.tracer import count_macs
 
 NEEDS_GPU = False
 TARGETS = (1.5, 2.0)

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
-from prune_kit.naming import named_modules, named_tensors
+from prune_kit.model.naming import named_modules, named_tensors
 
 
 def averages(trainer: Trainer) -> Iterator[tuple[str, nn.Module]]:

@@ -15,16 +15,16 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from prune_kit.callbacks.dry_run import Step, training_step
-from prune_kit.copying import device_of, plain_copy, sandbox, scratch_copy
-from prune_kit.equivalence import enter_training, first_line
-from prune_kit.example import Example
-from prune_kit.graph.call import tensors_in
-from prune_kit.graph.tracer import is_within
-from prune_kit.naming import named_modules, nearest
+from prune_kit.compat.pytorch import tree_map_only
+from prune_kit.model.copying import device_of, plain_copy, scratch_copy
+from prune_kit.model.errors import first_line
+from prune_kit.model.example import Example
+from prune_kit.model.modes import enter_training, sandbox
+from prune_kit.model.naming import is_within, named_modules, nearest
+from prune_kit.model.nested import tensors_in
 
 
 @dataclass(frozen=True)

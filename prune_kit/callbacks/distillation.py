@@ -12,11 +12,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from prune_kit.callbacks.discovery import find_network
-from prune_kit.callbacks.patching import replaced
 from prune_kit.callbacks.resizing import widen
-from prune_kit.copying import scratch_copy
-from prune_kit.graph.call import tensors_in
-from prune_kit.pruner import Pruner
+from prune_kit.compat.patching import replaced
+from prune_kit.engine import Engine
+from prune_kit.model.copying import scratch_copy
+from prune_kit.model.nested import tensors_in
 
 _HOOK_KEY = -1  # the same at every step, because compiled code is guarded on it
 
@@ -35,11 +35,11 @@ class Distillation:
         self.teacher: nn.Module | None = None
         self._calls: list[tuple[Any, Any, Any]] = []
 
-    def make_teacher(self, pruner: Pruner, weights: Mapping[str, Tensor] | None) -> None:
+    def make_teacher(self, engine: Engine, weights: Mapping[str, Tensor] | None) -> None:
         """From the student as it is now, or with a checkpoint's `weights`."""
         dense = scratch_copy(self._module)
-        if pruner._shrunk:
-            widen(find_network(dense, self._network), pruner.state_dict())
+        if engine.shrunk:
+            widen(find_network(dense, self._network), engine.state_dict())
         self.teacher = find_network(dense, self._receiver)
         if weights is not None:
             self.teacher.load_state_dict(weights)

@@ -11,9 +11,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
 
-from prune_kit.callbacks.patching import replaced
-from prune_kit.copying import device_of, scratch_copy
-from prune_kit.naming import named_modules
+from prune_kit.compat.patching import replaced
+from prune_kit.model.copying import device_of, scratch_copy
+from prune_kit.model.naming import named_modules
 
 _SILENCED = (
     *("log", "log_dict", "print", "clip_gradients"),

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from prune_kit.callbacks.patching import wrapped
+from prune_kit.compat.patching import wrapped
 
 
 def hold_early_stopping(trainer: Trainer, on_target: Callable[[], bool], patches: ExitStack) -> None:

@@ -18,17 +18,19 @@ from prune_kit.callbacks import monitors, ranks, report, resizing
 from prune_kit.callbacks.averages import averaged_tensors
 from prune_kit.callbacks.discovery import Usage, discover, find_network
 from prune_kit.callbacks.distillation import Distillation
-from prune_kit.callbacks.patching import wrapped
 from prune_kit.callbacks.ramp import Ramp
 from prune_kit.callbacks.refitting import default_batches
 from prune_kit.callbacks.sampling import training_calls
-from prune_kit.checkpoints import CALLBACK_KEY, FORMAT_VERSION, check_format
-from prune_kit.copying import plain_copy
-from prune_kit.equivalence import first_line
-from prune_kit.naming import plain_name
-from prune_kit.optimizers import check_sliceable
+from prune_kit.compat.patching import wrapped
+from prune_kit.engine import Engine
+from prune_kit.importance.criteria import criterion_for
+from prune_kit.model.copying import plain_copy
+from prune_kit.model.errors import first_line
+from prune_kit.model.naming import plain_name
 from prune_kit.options import Options, check_count, check_number
-from prune_kit.pruner import Pruner, UnplannedPruner
+from prune_kit.pruner import EnginePruner, Pruner
+from prune_kit.storage.models import CALLBACK_KEY, check_format
+from prune_kit.training.optimizers import check_sliceable
 
 
 class PruningCallback(Callback):
@@ -104,8 +106,8 @@ class PruningCallback(Callback):
                 check_count(name, given[name], 0)
         if shrink_at_target and self._options.granularity != "channel":
             raise ValueError("shrink_at_target needs granularity='channel': no other changes a layer's shape.")
-        if criterion == "second_order" and not calibration_batches:
-            raise ValueError("criterion='second_order' needs calibration_batches.")
+        if criterion_for(criterion, False).needs_calibration and not calibration_batches:
+            raise ValueError(f"criterion={criterion!r} needs calibration_batches.")
         self._network = plain_name(module or "")
         self._shrink_at_target, self._penalty, self._distill = shrink_at_target, penalty, distill
         self._calibration_batches, self._rewind_epoch, self._verbose = calibration_batches, rewind_epoch, verbose
@@ -118,7 +120,7 @@ class PruningCallback(Callback):
     def _start_afresh(self) -> None:
         self.history: list[dict[str, Any]] = []
         """Costs and metrics at the end of each epoch."""
-        self._pruner: Pruner | None = None
+        self._engine: Engine | None = None
         self._usage: Usage | None = None
         self._distillation: Distillation | None = None
         self._waiting: dict[str, Any] = {}  # the engine's part of a state, until there is an engine to take it
@@ -129,18 +131,22 @@ class PruningCallback(Callback):
 
     @property
     def pruner(self) -> Pruner:
-        """The engine. It is built on the first training batch."""
-        if self._pruner is None:
+        """The run's `Pruner`. It is built on the first training batch."""
+        return EnginePruner(self._running)
+
+    @property
+    def _running(self) -> Engine:
+        if self._engine is None:
             raise AttributeError(
                 "The pruner is built on the first training batch, in the process that trains. "
                 "To get a pruned model from a checkpoint, use prune_kit.load."
             )
-        return self._pruner
+        return self._engine
 
     @property
     def filter_sums(self) -> Any:
         """The latest [K, C] sums of |w| by layer name, computed at each epoch's start and at each event."""
-        return {} if self._pruner is None else self._pruner.filter_sums
+        return {} if self._engine is None else self._engine.filter_sums
 
     @property
     def _refit_batches(self) -> int:
@@ -148,7 +154,7 @@ class PruningCallback(Callback):
 
     def penalty(self) -> Tensor:
         """The group-sparsity term, to scale and add to a loss yourself. It traces with `fullgraph=True`."""
-        return torch.zeros(()) if self._pruner is None else self._pruner.penalty()
+        return torch.zeros(()) if self._engine is None else self._engine.penalty()
 
     @property
     def state_key(self) -> str:
@@ -175,7 +181,7 @@ class PruningCallback(Callback):
                     "speedup": self._options.speedup,
                 },
             )
-            self._retire_pruner()  # devices, wrappers and optimizers are about to change
+            self._retire_engine()  # devices, wrappers and optimizers are about to change
             if trainer.global_step == 0:
                 self._origin, self.history = None, []
             monitors.hold_early_stopping(trainer, self._on_target, self._patches)
@@ -185,8 +191,8 @@ class PruningCallback(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._patches.close()
-        if self._pruner is not None:
-            self._pruner._follow(find_network(pl_module, self._network))  # SyncBatchNorm has been swapped back
+        if self._engine is not None:
+            self._engine.follow(find_network(pl_module, self._network))  # SyncBatchNorm has been swapped back
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._patches.close()
@@ -203,73 +209,73 @@ class PruningCallback(Callback):
             self._patches.enter_context(wrapped(trainer.strategy, "backward", partial(self._backward, trainer)))
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._pruner is not None:
+        if self._engine is not None:
             self._advance(trainer, 0)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._pruner is None:
+        if self._engine is None:
             self._begin(trainer, batch)
         self._advance(trainer, batch_idx)
 
     def _begin(self, trainer: Trainer, batch: Any) -> None:
         self._usage = discover(trainer, self._network, batch)
-        pruner = self._build_pruner(trainer.lightning_module)
-        ranks.decide_once(trainer, pruner, pruner._plan)
+        engine = self._build_engine(trainer.lightning_module)
+        ranks.decide_once(trainer, engine, engine.time_ahead)
         for optimizer in trainer.optimizers:
-            self._patches.callback(pruner.attach(optimizer).remove)
+            self._patches.callback(engine.attach(optimizer).remove)
         if self._distill:
             self._distillation = Distillation(trainer.lightning_module, self._network, self._usage.receiver)
             self._patches.enter_context(wrapped(trainer.strategy, "training_step", self._distillation.training_step))
             if "teacher" in self._waiting:
-                self._distillation.make_teacher(pruner, self._waiting["teacher"])
-        if self._may_refit and not (trainer.global_step or pruner.progress or pruner._sharded):
+                self._distillation.make_teacher(engine, self._waiting["teacher"])
+        if self._may_refit and not (trainer.global_step or engine.progress or engine.sharded):
             self._chosen_batches = trainer.strategy.broadcast(
-                default_batches(trainer, len(pruner._strategy.layers), batch)
+                default_batches(trainer, len(engine.strategy.layers), batch)
             )
-        self._pruner, self._waiting, self._scored_in = pruner, {}, -1
+        self._engine, self._waiting, self._scored_in = engine, {}, -1
         self._origin = self._origin or (trainer.current_epoch, trainer.global_step)
 
-    def _build_pruner(self, module: LightningModule) -> Pruner:
+    def _build_engine(self, module: LightningModule) -> Engine:
         assert self._usage is not None
         network, state = find_network(module, self._network), self._waiting.get("pruner")
         analysed = network
         if state and state["shrunk"]:
             resizing.widen(analysed := plain_copy(network), state)
         example = self._usage.timed if self._options.speedup else self._usage.traced
-        pruner = UnplannedPruner(analysed, example, **vars(self._options))
+        engine = Engine(analysed, example, self._options)
         if state:
-            pruner.load_state_dict(state)
-        pruner._follow(network)
-        return pruner
+            engine.load_state_dict(state)
+        engine.follow(network)
+        return engine
 
     def _advance(self, trainer: Trainer, batch_index: int) -> None:
-        pruner = self.pruner
+        engine = self._running
         assert self._origin is not None
-        if pruner.progress < 1:
+        if engine.progress < 1:
             monitors.forget_scores(trainer)
             if (
                 self._rewind_epoch is not None
-                and pruner._snapshot is None
+                and not engine.has_snapshot
                 and trainer.current_epoch >= self._rewind_epoch
             ):
-                pruner.snapshot()
+                engine.snapshot()
             progress = self._ramp.progress(trainer, self._origin, batch_index, refits=self._refit_batches > 0)
-            if progress > pruner.progress and pruner._can_score():
+            if progress > engine.progress and engine.can_score():
                 self._prune(trainer, progress)
-        if self._shrink_at_target and pruner.progress == 1 and not pruner._shrunk:
-            pruner.shrink_in_place()
-            resizing.cut_averages(trainer, self._network, pruner.state_dict())
+        if self._shrink_at_target and engine.progress == 1 and not engine.shrunk:
+            engine.shrink_in_place()
+            resizing.cut_averages(trainer, self._network, engine.state_dict())
             ranks.rewrap(trainer)
         if self._scored_in != trainer.current_epoch:
-            pruner.step(pruner.progress)
+            engine.step(engine.progress)
             self._scored_in = trainer.current_epoch
 
     def _prune(self, trainer: Trainer, progress: float) -> None:
-        pruner = self.pruner
+        engine = self._running
         if self._distillation and self._distillation.teacher is None:
-            self._distillation.make_teacher(pruner, None)
+            self._distillation.make_teacher(engine, None)
         try:
-            ranks.decide_once(trainer, pruner, partial(self._step, trainer, progress))
+            ranks.decide_once(trainer, engine, partial(self._step, trainer, progress))
         except Exception as error:
             if not (self._may_refit and self._chosen_batches):
                 raise
@@ -280,15 +286,15 @@ class PruningCallback(Callback):
             rank_zero_info(f"Pruned {progress:.0%} of the way, and refitted on {self._refit_batches} batches.")
             ranks.share_weights(trainer, find_network(trainer.lightning_module, self._network))
         self._scored_in = trainer.current_epoch
-        if self._rewind_epoch is not None and pruner._snapshot is not None:
-            pruner.rewind()
-        for tensors in averaged_tensors(trainer, self._network, pruner._strategy.masked):
-            pruner._mask(tensors)
+        if self._rewind_epoch is not None and engine.has_snapshot:
+            engine.rewind()
+        for tensors in averaged_tensors(trainer, self._network, engine.strategy.masked):
+            engine.mask(tensors)
 
     def _step(self, trainer: Trainer, progress: float) -> None:
         assert self._usage is not None
         count = self._refit_batches
-        self.pruner.step(progress, calibration=training_calls(trainer, self._usage, count) if count else None)
+        self._running.step(progress, calibration=training_calls(trainer, self._usage, count) if count else None)
 
     def _backward(self, trainer: Trainer, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._penalty and not self._on_target():
@@ -299,14 +305,14 @@ class PruningCallback(Callback):
         return backward(loss, *args, **kwargs)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._pruner is None or self._options.granularity == "channel":
+        if self._engine is None or self._options.granularity == "channel":
             return
         own_clipping = not pl_module.automatic_optimization or is_overridden("configure_gradient_clipping", pl_module)
         if trainer.gradient_clip_val or own_clipping:
-            self._pruner.mask_gradients()
+            self._engine.mask_gradients()
 
     def _on_target(self) -> bool:
-        progress = self._pruner.progress if self._pruner else self._waiting.get("pruner", {}).get("progress")
+        progress = self._engine.progress if self._engine else self._waiting.get("pruner", {}).get("progress")
         return progress == 1
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -315,30 +321,30 @@ class PruningCallback(Callback):
             self._validation_metrics = set(trainer._logger_connector.metrics["callback"])
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._pruner is not None:
+        if self._engine is not None:
             stale = () if self._validated_in == trainer.current_epoch else self._validation_metrics
-            row = report.log_epoch(trainer, self._pruner, stale)
+            row = report.log_epoch(trainer, self._engine, stale)
             self.history = [earlier for earlier in self.history if earlier["epoch"] < row["epoch"]] + [row]
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._pruner is None or self._usage is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if self._engine is None or self._usage is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        report.finish(trainer, self._pruner, self._usage, self.history, self._verbose)
+        report.finish(trainer, self._engine, self._usage, self.history, self._verbose)
 
     def _engine_state(self) -> dict[str, Any]:
-        if self._pruner is None:
+        if self._engine is None:
             return self._waiting
-        state = {"pruner": self._pruner.state_dict(), "summary": self._pruner.summary()}
+        state = {"pruner": self._engine.state_dict(), "summary": self._engine.summary()}
         if self._distillation and self._distillation.teacher is not None:
             state["teacher"] = dict(self._distillation.teacher.state_dict())
         return state
 
-    def _retire_pruner(self) -> None:
-        self._waiting, self._pruner, self._distillation = self._engine_state(), None, None
+    def _retire_engine(self) -> None:
+        self._waiting, self._engine, self._distillation = self._engine_state(), None, None
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": 1,
             "module": self._network,
             "origin": self._origin,
             "history": list(self.history),
@@ -351,8 +357,8 @@ class PruningCallback(Callback):
         self._origin, self.history = state_dict["origin"], list(state_dict["history"])
         self._chosen_batches = state_dict.get("chosen_batches", 0)
         self._waiting = {key: state_dict[key] for key in ("pruner", "summary", "teacher") if key in state_dict}
-        if self._pruner is not None and self._module is not None and (module := self._module()):
-            self._pruner = self._build_pruner(module)
+        if self._engine is not None and self._module is not None and (module := self._module()):
+            self._engine = self._build_engine(module)
 
     def _check_state(self, state: dict[str, Any]) -> None:
         check_format(state, "The checkpoint's pruning state")

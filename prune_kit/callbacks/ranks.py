@@ -12,7 +12,7 @@ from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from prune_kit.pruner import Pruner
+from prune_kit.engine import Engine
 
 
 def check_strategy(trainer: Trainer, options: dict[str, Any]) -> None:
@@ -37,7 +37,7 @@ def is_replicated(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 1
 
 
-def decide_once(trainer: Trainer, pruner: Pruner, decide: Callable[[], None]) -> None:
+def decide_once(trainer: Trainer, engine: Engine, decide: Callable[[], None]) -> None:
     """Run `decide` on the first rank, and hand the others its masks and plan, or its error."""
     if not is_replicated(trainer):
         decide()
@@ -47,12 +47,12 @@ def decide_once(trainer: Trainer, pruner: Pruner, decide: Callable[[], None]) ->
         except Exception as error:
             trainer.strategy.broadcast(f"{type(error).__name__}: {error}")
             raise
-        trainer.strategy.broadcast(pruner._decisions())
+        trainer.strategy.broadcast(engine.decisions())
     else:
         decisions: Any = trainer.strategy.broadcast(None)
         if isinstance(decisions, str):
             raise RuntimeError(f"Pruning failed on rank 0. {decisions}")
-        pruner._adopt(decisions)
+        engine.adopt(decisions)
 
 
 @torch.no_grad()

@@ -8,14 +8,14 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from prune_kit.calibration.batches import MOST_BYTES_REMEMBERED
 from prune_kit.callbacks.dry_run import training_step
-from prune_kit.copying import plain_copy
-from prune_kit.equivalence import enter_training
-from prune_kit.example import Example
-from prune_kit.graph.call import tensors_in
+from prune_kit.compat.pytorch import tree_map_only
+from prune_kit.model.copying import plain_copy
+from prune_kit.model.example import Example
+from prune_kit.model.modes import enter_training
+from prune_kit.model.nested import tensors_in
+from prune_kit.recovery.batches import MOST_BYTES_REMEMBERED
 
 FEWEST_SAMPLES, WANTED_SAMPLES = 512, 2048
 SHARE_OF_RUN = 0.25

@@ -12,10 +12,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from prune_kit.callbacks.discovery import Usage
 from prune_kit.callbacks.resizing import widen
-from prune_kit.copying import plain_copy
-from prune_kit.costs import count_macs
-from prune_kit.equivalence import first_line
-from prune_kit.pruner import Pruner
+from prune_kit.engine import Engine
+from prune_kit.graph.tracer import count_macs
+from prune_kit.model.copying import plain_copy
+from prune_kit.model.errors import first_line
 from prune_kit.reporting.figures import make_figures
 from prune_kit.reporting.table import format_table, measure
 
@@ -23,16 +23,16 @@ PREFIX = "pruning/"
 History = Sequence[Mapping[str, Any]]
 
 
-def log_epoch(trainer: Trainer, pruner: Pruner, stale: Collection[str]) -> dict[str, Any]:
+def log_epoch(trainer: Trainer, engine: Engine, stale: Collection[str]) -> dict[str, Any]:
     """Log the epoch's costs, and return its row of the history. `stale` names metrics left from an earlier epoch."""
-    totals = pruner._strategy.totals()
-    logged = {"sparsity": totals["sparsity"], "progress": pruner.progress}
+    totals = engine.strategy.totals()
+    logged = {"sparsity": totals["sparsity"], "progress": engine.progress}
     logged |= {f"{cost}_kept": totals[cost]["kept"] / totals[cost]["dense"] for cost in ("macs", "params")}
     trainer.lightning_module.log_dict({PREFIX + name: float(value) for name, value in logged.items()}, sync_dist=True)
     return {
         "epoch": trainer.current_epoch,
         "step": trainer.global_step,
-        "progress": pruner.progress,
+        "progress": engine.progress,
         "sparsity": float(totals["sparsity"]),
         "macs": totals["macs"]["kept"],
         "params": totals["params"]["kept"],
@@ -44,29 +44,29 @@ def log_epoch(trainer: Trainer, pruner: Pruner, stale: Collection[str]) -> dict[
     }
 
 
-def finish(trainer: Trainer, pruner: Pruner, usage: Usage, history: History, verbose: bool) -> None:
-    if pruner.progress < 1:
-        name, value = pruner._options.target
+def finish(trainer: Trainer, engine: Engine, usage: Usage, history: History, verbose: bool) -> None:
+    if engine.progress < 1:
+        name, value = engine.options.target
         rank_zero_warn(
-            f"Training ended short of the pruning target: {pruner.progress:.0%} of the way to {name}={value}. "
+            f"Training ended short of the pruning target: {engine.progress:.0%} of the way to {name}={value}. "
             "Resume the run, or end the ramp earlier."
         )
     try:
         if trainer.is_global_zero:
-            _log_figures(trainer, pruner, history)
-        if verbose and (trainer.is_global_zero or pruner._sharded):  # all ranks help to gather
-            trainer.lightning_module.print(_final_table(trainer, pruner, usage, history))
+            _log_figures(trainer, engine, history)
+        if verbose and (trainer.is_global_zero or engine.sharded):  # all ranks help to gather
+            trainer.lightning_module.print(_final_table(trainer, engine, usage, history))
     except Exception as error:  # no fault in a report is worth a finished run
         rank_zero_warn(f"The run is complete, but its pruning report failed: {first_line(error)}")
 
 
-def _final_table(trainer: Trainer, pruner: Pruner, usage: Usage, history: History) -> str:
-    dense = plain_copy(pruner._model)
-    if pruner._shrunk:
-        widen(dense, pruner.state_dict())
+def _final_table(trainer: Trainer, engine: Engine, usage: Usage, history: History) -> str:
+    dense = plain_copy(engine.model)
+    if engine.shrunk:
+        widen(dense, engine.state_dict())
     # MACs are for the example that the budget was counted on, not for the whole batch that is timed.
     before, after = (
-        measure(each, usage.timed) | {"macs": count_macs(each, usage.traced)} for each in (dense, pruner.shrink())
+        measure(each, usage.timed) | {"macs": count_macs(each, usage.traced)} for each in (dense, engine.shrink())
     )
     last = history[-1]["metrics"] if history else {}
     monitored = [getattr(callback, "monitor", None) for callback in trainer.checkpoint_callbacks]
@@ -77,11 +77,11 @@ def _final_table(trainer: Trainer, pruner: Pruner, usage: Usage, history: Histor
     return format_table(before, after, names[0], unpruned[-1] if unpruned else None, last[names[0]])
 
 
-def _log_figures(trainer: Trainer, pruner: Pruner, history: History) -> None:
+def _log_figures(trainer: Trainer, engine: Engine, history: History) -> None:
     loggers = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger | WandbLogger)]
     if not loggers or find_spec("matplotlib") is None:
         return
-    for name, figure in make_figures(pruner.summary(), pruner.filter_sums, history).items():
+    for name, figure in make_figures(engine.summary(), engine.filter_sums, history).items():
         for logger in loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_image(PREFIX + name, [figure])

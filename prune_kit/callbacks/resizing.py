@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,20 +11,14 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from prune_kit.callbacks.averages import averages, renamed
-from prune_kit.cuts import Cuts, laid_out_like, resize
-from prune_kit.naming import named_modules, named_tensors
-
-
-def _cuts_within(state: Mapping[str, Any], network: str, followed: str) -> Cuts:
-    def within(named: Mapping[str, Any]) -> dict[str, Any]:
-        return {own: value for name, value in named.items() if (own := renamed(name, network, followed)) is not None}
-
-    return Cuts(within(state["cuts"]["kept"]), within(state["cuts"]["groups"]))
+from prune_kit.model.naming import named_modules, named_tensors
+from prune_kit.surgery.plan import Plan
+from prune_kit.surgery.tensors import laid_out_like, replace_tensors
 
 
 def cut_averages(trainer: Trainer, network: str, state: Mapping[str, Any]) -> None:
     for followed, copy in averages(trainer):
-        _cuts_within(state, network, followed).apply(copy)
+        Plan.from_state(state["cuts"]).renamed(partial(renamed, network=network, followed=followed)).apply(copy)
 
 
 def widen(model: nn.Module, state: Mapping[str, Any]) -> None:
@@ -40,7 +35,7 @@ def widen(model: nn.Module, state: Mapping[str, Any]) -> None:
         groups[name] = (
             count * state["shapes"][f"{name}.weight".lstrip(".")][0] // len(modules[name].get_parameter("weight"))
         )
-    resize(model, wider, groups)
+    replace_tensors(model, wider, groups)
 
 
 def fit_to_checkpoint(
@@ -55,6 +50,6 @@ def fit_to_checkpoint(
     shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
     # A module that has these cuts already, or is another architecture, is left for load_state_dict to judge.
     if shapes == saved["shapes"]:
-        Cuts(**saved["cuts"]).apply(model)
+        Plan.from_state(saved["cuts"]).apply(model)
         if trainer.state.fn == "fit":
             cut_averages(trainer, network, saved)

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from prune_kit.callbacks.discovery import Usage, arguments_of
 from prune_kit.callbacks.dry_run import Step
-from prune_kit.copying import sandbox, scratch_copy
-from prune_kit.example import Example
+from prune_kit.compat.pytorch import tree_map_only
+from prune_kit.model.copying import scratch_copy
+from prune_kit.model.example import Example
+from prune_kit.model.modes import sandbox
 
 
 def training_calls(trainer: Trainer, usage: Usage, count: int) -> list[Example]:

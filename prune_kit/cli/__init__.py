@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from prune_kit.cli.errors import describe, user_errors
-from prune_kit.extras import require
+from prune_kit.compat.extras import require
 
 _VERBS = {
     "fit": ("runs", "train and prune; with no options, a ResNet-18 on scikit-learn's digits"),

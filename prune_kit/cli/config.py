@@ -12,6 +12,8 @@ import yaml
 from jsonargparse import Namespace, get_loader, set_loader
 from lightning.pytorch.cli import LightningArgumentParser
 
+from prune_kit.compat.parsers import actions_of
+
 # YAML 1.1 reads 2:4 as 124 (base 60) and 010 as 8 (octal).
 _MISREAD_AS_NUMBER = re.compile(r"\d+(:\d+)+|0\d+")
 
@@ -91,7 +93,7 @@ class Parser(LightningArgumentParser):
     def get_defaults(self, *args: Any, **kwargs: Any) -> Namespace:
         """jsonargparse would spell out a default class's own defaults, then hand them to a class that replaces it."""
         defaults = super().get_defaults(*args, **kwargs)
-        for action in self._actions:
+        for action in actions_of(self):
             if isinstance(action.default, Namespace):
                 # The default data class serves options such as --data.batch_size. With none, the section stays unset.
                 unset = action.dest == "data" and "init_args" not in action.default
@@ -109,7 +111,7 @@ class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if unknown := re.search(r"(?:does not accept option '|unrecognized arguments: --)([\w.]+)", message):
             parser = getattr(ex, "subcommand_parser", None) or self
-            known = [action.dest for action in parser._actions]
+            known = [action.dest for action in actions_of(parser)]
             if nearest := get_close_matches(unknown[1], known, n=1):
                 message += f". Did you mean {nearest[0]}?"
         if name := re.search(r'(?s)key "model".*Expected a dot import path string: (\w+)', message):

@@ -12,9 +12,9 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
 
 from prune_kit import recipes
-from prune_kit.checkpoints import saved_state
 from prune_kit.cli.config import Parser
-from prune_kit.files import atomic_write
+from prune_kit.storage.atomic import atomic_write
+from prune_kit.storage.models import saved_state
 
 CLASSIFIER = "prune_kit.recipes.ImageClassifier"
 DEFAULTS = {"model": {"class_path": CLASSIFIER}, "data": {"class_path": "prune_kit.recipes.Digits"}}

@@ -11,7 +11,6 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from prune_kit.callbacks import PruningCallback
-from prune_kit.checkpoints import CALLBACK_KEY, load, read
 from prune_kit.cli.config import Parser, import_callables
 from prune_kit.cli.origins import (
     CLASSIFIER,
@@ -23,9 +22,10 @@ from prune_kit.cli.origins import (
     recorded_specs,
     save_with_origin,
 )
-from prune_kit.copying import plain_copy
-from prune_kit.naming import named_modules
+from prune_kit.model.copying import plain_copy
+from prune_kit.model.naming import named_modules
 from prune_kit.options import TARGETS
+from prune_kit.storage.models import CALLBACK_KEY, load, read
 
 _DEFAULT_EPOCHS = 6
 _DEFAULT_KEEP_MACS = 0.5

@@ -17,31 +17,31 @@ from tqdm import tqdm
 import prune_kit
 from prune_kit import reporting
 from prune_kit.callbacks import PruningCallback
-from prune_kit.cli import export as exporting
 from prune_kit.cli.config import Parser, import_callables
+from prune_kit.cli.loaded import LoadedModel
 from prune_kit.cli.origins import save_with_origin
-from prune_kit.cli.subject import Subject
-from prune_kit.extras import require
-from prune_kit.files import atomic_write
-from prune_kit.naming import nearest
+from prune_kit.compat.extras import require
+from prune_kit.exporting import files as exporting
+from prune_kit.model.naming import nearest
 from prune_kit.options import Options, check_count
 from prune_kit.reporting.figures import sensitivity_figure
+from prune_kit.reporting.sensitivity import MaskedGroups
 from prune_kit.reporting.table import format_table, measure
 from prune_kit.reporting.text import format_groups, format_sensitivity
-from prune_kit.sensitivity import MaskedGroups
+from prune_kit.storage.atomic import atomic_write
 
 _LIMITS = ("ignore", "round_to", "min_channels", "max_sparsity")
 
 
-def inspect(subject: Subject, options: dict[str, Any], *, json: bool = False) -> None:
+def inspect(loaded: LoadedModel, options: dict[str, Any], *, json: bool = False) -> None:
     """Show the channel groups, each one's share of the cost, what is protected, and the reachable minimum."""
     options["round_to"] = options["round_to"] or 1  # where a target needs it, the default rounding gives way
-    summary = prune_kit.Pruner(subject.network, subject.example, sparsity=0.0, **options).summary()
+    summary = prune_kit.Pruner(loaded.network, loaded.example, sparsity=0.0, **options).summary()
     print(dumps(summary, indent=2) if json else format_groups(summary))
 
 
 def sensitivity(
-    subject: Subject,
+    loaded: LoadedModel,
     options: dict[str, Any],
     *,
     fractions: tuple[float, ...] = (0.25, 0.5, 0.75),
@@ -64,15 +64,15 @@ def sensitivity(
     if plot is not None:
         require("plot", "The plot, which --plot null leaves out,")
         _check_output(plot, ".png", ".svg", ".pdf")
-    if not subject.has_loader("val_dataloader"):
+    if not loaded.has_loader("val_dataloader"):
         raise ValueError("sensitivity needs validation data. Give a run's config as the model, or --data CLASS_PATH.")
-    trials = MaskedGroups(subject.network, subject.example, fractions, **options)
-    metric, baseline = _pick(subject.validate(subject.network, val_batches), metric)
+    trials = MaskedGroups(loaded.network, loaded.example, fractions, **options)
+    metric, baseline = _pick(loaded.validate(loaded.network, val_batches), metric)
     groups: dict[str, dict[str, Any]] = {}
     for name, removed, masked in tqdm(trials, desc="Sensitivity", unit="model"):
         group = groups.setdefault(name, {"name": name, "removed": [], "values": []})
         group["removed"].append(removed)
-        group["values"].append(subject.validate(masked, val_batches)[metric])
+        group["values"].append(loaded.validate(masked, val_batches)[metric])
     result = {"metric": metric, "baseline": baseline, "fractions": fractions, "groups": list(groups.values())}
     print(dumps(result, indent=2) if json else format_sensitivity(result))
     if plot is not None:
@@ -83,7 +83,7 @@ def sensitivity(
 
 
 def prune(
-    subject: Subject,
+    loaded: LoadedModel,
     options: dict[str, Any],
     *,
     output: str = "pruned.pt",
@@ -102,26 +102,26 @@ def prune(
     _check_output(output, ".pt", ".pth")
     Options.parse(options)  # before the data is read
     check_count("calibration_batches", calibration_batches, lowest=0)
-    scored = val_batches != 0 and subject.has_loader("val_dataloader")
+    scored = val_batches != 0 and loaded.has_loader("val_dataloader")
     score_before = score_after = None
     if scored:
-        metric, score_before = _pick(subject.validate(subject.network, val_batches), metric)
-    calibrated = calibration_batches > 0 and subject.has_loader("train_dataloader")
-    batches = subject.training_batches(calibration_batches) if calibrated else None
-    small = prune_kit.prune(subject.network, subject.example, batches, **options)
-    save_with_origin(subject.whole_with(small), subject.specs, output)
+        metric, score_before = _pick(loaded.validate(loaded.network, val_batches), metric)
+    calibrated = calibration_batches > 0 and loaded.has_loader("train_dataloader")
+    batches = loaded.training_batches(calibration_batches) if calibrated else None
+    small = prune_kit.prune(loaded.network, loaded.example, batches, **options)
+    save_with_origin(loaded.whole_with(small), loaded.specs, output)
     if scored:
-        _, score_after = _pick(subject.validate(small, val_batches), metric)
-    before, after = (measure(network, subject.example) for network in (subject.network, small))
+        _, score_after = _pick(loaded.validate(small, val_batches), metric)
+    before, after = (measure(network, loaded.example) for network in (loaded.network, small))
     print(format_table(before, after, metric if scored else None, score_before, score_after))
-    if not subject.has_weights:
+    if not loaded.has_weights:
         print("The model's weights are as its constructor made them. Load trained ones with --weights.")
     if not calibrated:
         print("The weights were not refitted, which costs accuracy: give --data, or fine-tune the result with fit.")
     print(f"Wrote {output}")
 
 
-def export(subject: Subject, *, output: str = "model.onnx", dynamic_batch: bool = True) -> None:
+def export(loaded: LoadedModel, *, output: str = "model.onnx", dynamic_batch: bool = True) -> None:
     """Write the model for deployment, and check the file against it.
 
     Args:
@@ -129,7 +129,7 @@ def export(subject: Subject, *, output: str = "model.onnx", dynamic_batch: bool 
         dynamic_batch: Let the file take any batch size.
     """
     _check_output(output, ".onnx", ".pt2")
-    error = exporting.write(subject.network, subject.example, Path(output), dynamic_batch)
+    error = exporting.write(loaded.network, loaded.example, Path(output), dynamic_batch)
     print(f"Wrote {output}. Its output matches the model's to {error:.1e} (relative).")
 
 
@@ -161,16 +161,16 @@ _VERBS: dict[str, tuple[Any, tuple[str, ...]]] = {
 
 def run(verb: str, args: list[str]) -> None:
     function, option_names = _VERBS[verb]
-    needs_model = "subject" in signature(function).parameters
+    needs_model = "loaded" in signature(function).parameters
     parser = Parser(prog=f"prune-kit {verb}", description=function.__doc__.splitlines()[0])
     own = parser.add_function_arguments(
-        function, as_positional=True, as_group=False, skip={"subject", "options", "json"}
+        function, as_positional=True, as_group=False, skip={"loaded", "options", "json"}
     )
     if "json" in signature(function).parameters:
         parser.add_argument("--json", action="store_true", help="Print JSON.")
         own.append("json")
     if needs_model:
-        model_keys = parser.add_class_arguments(Subject, as_positional=True, skip={"data"}, instantiate=False)
+        model_keys = parser.add_class_arguments(LoadedModel, as_positional=True, skip={"data"}, instantiate=False)
         parser.add_argument("--data", type=LightningDataModule | None, help="By default, the data that MODEL names.")
     if option_names:
         skipped = signature(PruningCallback).parameters.keys() - option_names
@@ -180,7 +180,7 @@ def run(verb: str, args: list[str]) -> None:
     torch.manual_seed(0)
     with _quiet_lightning():
         if needs_model:
-            keywords["subject"] = Subject(data=given["data"], **{key: given[key] for key in model_keys})
+            keywords["loaded"] = LoadedModel(data=given["data"], **{key: given[key] for key in model_keys})
         if option_names:
             keywords["options"] = import_callables({key: given[key] for key in option_names})
         function(**keywords)

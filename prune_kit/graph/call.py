@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from prune_kit.graph.channels import Channels, Ids, Labels
+from prune_kit.compat.pytorch import library_op_name
+from prune_kit.graph.channels import Channels, Ids, Labels, WeightUse
+from prune_kit.model.nested import tensors_in
 
 Rule = Callable[["Call"], None]
 RULES: dict[str, Rule] = {}
@@ -27,34 +27,10 @@ def register_rule(*ops: Callable[..., Any] | str) -> Callable[[Rule], Rule]:
 
 def op_name(op: Any) -> str:
     """One name for an op's function, method, operator and in-place forms. Library ops keep their namespace."""
-    if isinstance(op, torch.library.CustomOpDef):
-        op = op._opoverload
-    if isinstance(op, torch._ops.OpOverload):
-        op = op.overloadpacket
-    if isinstance(op, torch._ops.OpOverloadPacket):
-        return str(op)
+    if qualified := library_op_name(op):
+        return qualified
     name = getattr(op, "__name__", type(op).__name__)
     return (op.__self__.__name__ if name == "__get__" else name).strip("_")
-
-
-def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
-    """Every tensor in nested containers, dataclasses and plain objects."""
-    if isinstance(value, Tensor):
-        yield value
-        return
-    if depth == 0 or isinstance(value, nn.Module | type):
-        return
-    parts: Iterable[Any]
-    if isinstance(value, Mapping):
-        parts = value.values()
-    elif isinstance(value, list | tuple):
-        parts = value
-    elif dataclasses.is_dataclass(value):
-        parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    else:
-        parts = getattr(value, "__dict__", {}).values()
-    for part in parts:
-        yield from tensors_in(part, depth - 1)
 
 
 class Call:
@@ -71,6 +47,8 @@ class Call:
         self._ledger = ledger
         self._place = f"{name} in {module or 'the top-level forward'}"
         self._read: set[int] = set()
+        self.weight: str | None = None  # the name of the weight that was declared, whose size the MACs follow
+        self.macs: int | None = None  # as declared
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -99,7 +77,48 @@ class Call:
         if ids is not None:
             self._ledger.protect(ids, f"{self._place} {why}")
 
-    def _protect_unread(self, why: str) -> None:
+    def declare_weight(
+        self, weight: Tensor, *, groups: int = 1, transposed: bool = False, drops_whole_groups: bool = False
+    ) -> bool:
+        """Make `weight` a layer, which is scored, masked and cut. Returns False for one that is computed, not stored.
+
+        It is [outputs, inputs, ...], or [inputs, outputs, ...] if `transposed`.
+        """
+        self.weight = self._ledger.names.get(weight)
+        if self.weight is not None:
+            self._ledger.weights.setdefault(self.weight, WeightUse(groups, transposed, drops_whole_groups))
+        return self.weight is not None
+
+    def declare_bias(self, bias: Tensor | None, ids: Ids | None) -> None:
+        """`bias` is added to the channels `ids`, so it is masked and cut with them."""
+        self._declare_vector(bias, ids, self._ledger.biases)
+
+    def declare_scale(self, scale: Tensor | None, ids: Ids | None) -> None:
+        """The same for a norm's scale, which `criterion="bn_scale"` also reads."""
+        self._declare_vector(scale, ids, self._ledger.norm_scales)
+
+    def _declare_vector(self, vector: Tensor | None, ids: Ids | None, record: set[str]) -> None:
+        if vector is not None:
+            self.couple(ids, self.channels(vector).get(0))
+            if vector in self._ledger.names:
+                record.add(self._ledger.names[vector])
+
+    def declare_macs(self, macs: int) -> None:
+        """The op's multiply-adds, in the place of what PyTorch's FLOP counter sees. They shrink with its weight."""
+        self.macs = int(macs)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is one of the model's own, or computed from those alone."""
+        return tensor in self._ledger.constants
+
+    def fixed(self, count: int) -> Ids:
+        """Ids for channels that can never go."""
+        ids = self._ledger.new(count)
+        self.couple(ids, None)
+        return ids
+
+    def protect_unread(self, why: str) -> None:
+        """Keep the channels of every input that the rule has not read."""
         for tensor in self.inputs:
             if id(tensor) not in self._read:
                 for ids in self._ledger.labels(tensor).values():

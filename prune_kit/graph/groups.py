@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from prune_kit.graph.channels import Channels, Ids, WeightUse
+from prune_kit.model.naming import layer_name
 
 FIXED = -1
 UNREAD = "no traced layer reads them, so code that was not traced may"
@@ -73,11 +74,6 @@ class Graph:
         """For each group on `axis`, how many positions one of its units takes."""
         groups, counts = np.unique(self.group_of_unit[axis.units[axis.units != FIXED]], return_counts=True)
         return dict(zip(groups.tolist(), (counts // self.sizes[groups]).tolist()))
-
-
-def layer_name(tensor: str) -> str:
-    """A weight goes by the name of its module."""
-    return tensor.removesuffix(".weight")
 
 
 def build_graph(channels: Channels) -> Graph:

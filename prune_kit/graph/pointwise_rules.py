@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from prune_kit.graph.call import Call, channels_off, register_rule, tensors_in, tie_blocks
+from prune_kit.graph.call import Call, channels_off, register_rule, tie_blocks
 from prune_kit.graph.channels import Labels
+from prune_kit.model.nested import tensors_in
 
 POINTWISE = """
     add radd iadd sub rsub isub subtract mul rmul imul multiply neg negative abs square exp expm1 log1p sin cos erf sign
@@ -46,7 +47,7 @@ def pointwise(call: Call) -> None:
 
 def _protect_if_masked(call: Call, operand: object) -> None:
     # A masked channel is all zeros, and one infinity or NaN in it would spread through the zeroed columns.
-    if isinstance(operand, Tensor) and operand not in call._ledger.constants:
+    if isinstance(operand, Tensor) and not call.is_constant(operand):
         channels_off(call, operand, range(operand.ndim), "has no finite value or gradient for a channel of zeros")
 
 

@@ -107,17 +107,11 @@ def join(call: Call) -> None:
     result = {}
     for axis in sorted(set().union(*labels)):
         if axis == joined:
-            pieces = [own[axis] if axis in own else _fixed(call, part.shape[axis]) for part, own in zip(parts, labels)]
+            pieces = [own[axis] if axis in own else call.fixed(part.shape[axis]) for part, own in zip(parts, labels)]
             result[axis] = np.concatenate(pieces)
         elif (ids := call.couple(*(own.get(axis) for own in labels))) is not None:
             result[axis] = ids
     call.emit(result)
-
-
-def _fixed(call: Call, count: int) -> Ids:
-    ids = call._ledger.new(count)
-    call.couple(ids, None)
-    return ids
 
 
 @register_rule("chunk")
@@ -150,7 +144,7 @@ def index(call: Call) -> None:
     items = list(key) if isinstance(key, tuple) else [key]
     plain = [item is None or item is Ellipsis or type(item) in (int, slice) for item in items]
     if not all(plain) and not (len(items) == 1 and isinstance(key, Tensor) and key.ndim == 1):
-        call._protect_unread(SLICES)
+        call.protect_unread(SLICES)
         return
     unnamed = source.ndim - sum(item is not None and item is not Ellipsis for item in items)
     at = next((place for place, item in enumerate(items) if item is Ellipsis), len(items))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,16 +12,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from prune_kit.graph.call import RULES, Call, op_name, tensors_in
+from prune_kit.graph.call import RULES, Call, op_name
 from prune_kit.graph.channels import Channels
 from prune_kit.graph.layer_rules import WEIGHTED_OPS
+from prune_kit.model.copying import scratch_copy
+from prune_kit.model.errors import first_line
+from prune_kit.model.example import Example
+from prune_kit.model.naming import is_within
+from prune_kit.model.nested import tensors_in
 
 # These read a tensor's description, not its values. A width that leaks through them is found by the rehearsal.
 DESCRIPTIONS = {"size", "dim", "ndimension", "numel", "nelement", "len", "stride", "element_size", "get_device", "hash"}
-
-
-def is_within(name: str, modules: Collection[str]) -> bool:
-    return any(module in ("", name) or name.startswith(module + ".") for module in modules)
 
 
 class Tracer(TorchFunctionMode):
@@ -86,22 +87,33 @@ class Tracer(TorchFunctionMode):
         rule = None if reshaped_in_place else RULES.get(name)
         if rule:
             rule(call)
-        call._protect_unread("uses them in a way that no rule covers")
+        call.protect_unread("uses them in a way that no rule covers")
         if not rule:
             call.emit({})
         constant = all(tensor in self.channels.constants for tensor in call.inputs)
         for tensor in outputs:
-            if constant and name not in WEIGHTED_OPS:
+            if constant and call.weight is None and name not in WEIGHTED_OPS:
                 self.channels.constants[tensor] = True
             else:
                 self.channels.constants.pop(tensor, None)
-        if not is_within(module, self.outside):
-            self._charge(call, (self._flops() - before) // 2)
+        if self._counter and not is_within(module, self.outside):
+            macs = (self._flops() - before) // 2 if call.macs is None else call.macs
+            self.macs += macs
+            if call.weight is not None:
+                self.channels.weights[call.weight].macs += macs
         return output
 
-    def _charge(self, call: Call, macs: int) -> None:
-        self.macs += macs
-        if call.name in WEIGHTED_OPS:
-            use = self.channels.weights.get(self.channels.names.get(call.argument(1, "weight")))
-            if use is not None:
-                use.macs += macs
+
+def trace(model: nn.Module, example: Example) -> Tracer:
+    """Trace a copy of `model` in eval mode."""
+    tracer = Tracer(scratch_copy(model), example.outside)
+    try:
+        tracer.run(example.run, count_macs=True)
+    except Exception as error:  # the user's forward can raise anything
+        raise ValueError(f"The model does not run on the example input: {first_line(error)}") from error
+    return tracer
+
+
+def count_macs(model: nn.Module, example_inputs: Any, example_kwargs: Mapping[str, Any] | None = None) -> int:
+    """Multiply-adds of one eval forward: half of what PyTorch's FLOP counter reports."""
+    return trace(model, Example.of(example_inputs, example_kwargs)).macs

@@ -1,5 +1,1 @@
-"""Turns a speed-up into widths, by measuring the device."""
-
-from prune_kit.latency.planner import plan_widths
-
-__all__ = ["plan_widths"]
+"""Measuring time: of single ops, and of whole models under each runtime."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from prune_kit.files import atomic_write
+from prune_kit.storage.atomic import atomic_write
 
 FORMAT = 1
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prune_kit.latency.work import BYTES, CALL, MACS, TILES, WEIGHTED_KINDS, Work, stepped
+from prune_kit.latency.workload import BYTES, CALL, MACS, TILES, WEIGHTED_KINDS, Workload, stepped
 
 # How hard a fit is held to its prior, next to a measurement's relative error.
 PULL_TO_KIND = 0.1
@@ -16,39 +16,44 @@ PULL_TO_EVEN_SPLIT = 0.02
 class LatencyModel:
     """Covers the ops that depend on a width. The rest, and the host's share, show in timings of whole models."""
 
-    def __init__(self, work: Work, prices: np.ndarray) -> None:
-        self.work, self.prices = work, prices
-        self._by_pair = work.by_pair(prices)
-        self._pairs_of_group = [np.flatnonzero(touched) for touched in work.per_unit[work.pairs].any(1).T]
+    def __init__(self, workload: Workload, prices: np.ndarray) -> None:
+        self.workload, self.prices = workload, prices
+        self._by_pair = workload.by_pair(prices)
+        self._pairs_of_group = [np.flatnonzero(touched) for touched in workload.per_unit[workload.pairs].any(1).T]
 
     def each_op(self, kept: np.ndarray) -> np.ndarray:
-        return (self.work.features(kept) * self.prices).sum(1)
+        return (self.workload.features(kept) * self.prices).sum(1)
+
+    def total(self, kept: np.ndarray) -> float:
+        pairs = self.workload.pairs
+        return float((stepped(self.workload.widths(kept)[pairs], pairs) * self._by_pair).sum())
 
     def saved(self, before: np.ndarray, after: np.ndarray) -> float:
-        pairs = self.work.pairs
-        wide, narrow = (stepped(self.work.widths(kept)[pairs], pairs) for kept in (before, after))
-        return float(((wide - narrow) * self._by_pair).sum())
+        return self.total(before) - self.total(after)
 
-    def saved_by_group(self, kept: np.ndarray, group: int, units: np.ndarray) -> np.ndarray:
-        """The seconds saved if `group` alone went to each of `units`."""
-        touched = self._pairs_of_group[group]
-        pairs, changes = self.work.pairs[touched], np.append(0, units - kept[group])
-        widths = self.work.widths(kept)[pairs] + changes[:, None, None] * self.work.per_unit[pairs, group]
-        seconds = (stepped(widths, pairs) * self._by_pair[touched]).sum((1, 2))
-        return seconds[0] - seconds[1:]
+    def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
+        """The seconds that a unit saves on each step. Between the hardware's own steps, that is nothing or less."""
+        saved = np.zeros(len(groups))
+        for group in np.unique(groups):
+            own, touched = groups == group, self._pairs_of_group[group]
+            pairs, changes = self.workload.pairs[touched], np.append(upper[own], lower[own]) - kept[group]
+            widths = self.workload.widths(kept)[pairs] + changes[:, None, None] * self.workload.per_unit[pairs, group]
+            before, after = (stepped(widths, pairs) * self._by_pair[touched]).sum((1, 2)).reshape(2, -1)
+            saved[own] = before - after
+        return saved / (upper - lower)
 
     def fused(self) -> LatencyModel:
         """For a compiler that makes one pass over memory out of each run of ops between two weighted ones."""
-        weighted = self.work.of_kind(WEIGHTED_KINDS)
-        return LatencyModel(self.work, self.prices * (weighted | np.append(True, weighted[:-1]))[:, None])
+        weighted = self.workload.of_kind(WEIGHTED_KINDS)
+        return LatencyModel(self.workload, self.prices * (weighted | np.append(True, weighted[:-1]))[:, None])
 
 
-def fit_to_ops(work: Work, probes: Sequence[np.ndarray], seconds: np.ndarray) -> LatencyModel:
+def fit_to_ops(workload: Workload, probes: Sequence[np.ndarray], seconds: np.ndarray) -> LatencyModel:
     """`seconds[probe, op]` is NaN where unknown. Ops of a kind share their steps; each then scales its own prices."""
-    features, known = np.stack([work.features(kept) for kept in probes]), np.isfinite(seconds)
+    features, known = np.stack([workload.features(kept) for kept in probes]), np.isfinite(seconds)
     prices = np.zeros(features.shape[1:])
-    for kind in {op.kind for op in work.ops}:
-        members = work.of_kind([kind])
+    for kind in {op.kind for op in workload.ops}:
+        members = workload.of_kind([kind])
         if (samples := known & members).any():
             weights = seconds[samples] ** -0.5  # between absolute and relative error
             prices[members] = _nonnegative_fit(features[samples] * weights[:, None], seconds[samples] * weights)
@@ -57,13 +62,13 @@ def fit_to_ops(work: Work, probes: Sequence[np.ndarray], seconds: np.ndarray) ->
         parts = np.stack([relative[:, part].sum(1) for part in (CALL, MACS, BYTES)], 1)
         for part, scale in zip((CALL, MACS, BYTES), _scales(parts, PULL_TO_KIND)):
             prices[op, part] *= scale
-    return LatencyModel(work, prices)
+    return LatencyModel(workload, prices)
 
 
-def fit_to_totals(work: Work, probes: Sequence[np.ndarray], seconds: np.ndarray) -> LatencyModel:
+def fit_to_totals(workload: Workload, probes: Sequence[np.ndarray], seconds: np.ndarray) -> LatencyModel:
     """For a runtime that only times whole models, dense first: a few prices, and the tile that fits best."""
-    features = np.stack([work.features(kept) for kept in probes])
-    families = [work.of_kind(kinds) for kinds in (["pointwise", "dense"], ["grouped"], ["depthwise"])]
+    features = np.stack([workload.features(kept) for kept in probes])
+    families = [workload.of_kind(kinds) for kinds in (["pointwise", "dense"], ["grouped"], ["depthwise"])]
     fits = []
     for tile in range(len(TILES)):
         cells = [(family, MACS.start + tile) for family in families] + [(slice(None), BYTES.start + tile)]
@@ -80,7 +85,7 @@ def fit_to_totals(work: Work, probes: Sequence[np.ndarray], seconds: np.ndarray)
         misfit = 1 - shares.sum(1)
         weights = np.linalg.solve(shares @ shares.T + PULL_TO_EVEN_SPLIT**2 * np.eye(len(probes)), misfit)
         fits.append((misfit @ weights, prices * np.maximum(1 + weights @ shares[:, :-1], 0.1)[:, None]))
-    return LatencyModel(work, min(fits, key=lambda fit: fit[0])[1])
+    return LatencyModel(workload, min(fits, key=lambda fit: fit[0])[1])
 
 
 def _scales(parts: np.ndarray, pull: float) -> np.ndarray:

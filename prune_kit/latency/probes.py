@@ -1,4 +1,4 @@
-"""Calibration: narrowed copies of the model, and the time of each op inside them."""
+"""Narrowed copies of the model, and the time of each op inside them."""
 
 from __future__ import annotations
 
@@ -12,55 +12,34 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
-from prune_kit.graph.call import op_name, tensors_in
-from prune_kit.graph.groups import Graph
+from prune_kit.compat.pytorch import spin_gpu, tree_map_only
+from prune_kit.graph.call import op_name
 from prune_kit.latency.cache import TimingCache
 from prune_kit.latency.model import LatencyModel, fit_to_ops
-from prune_kit.latency.subject import Subject
-from prune_kit.latency.work import Op, Shape, Work
-from prune_kit.widths import Ladder
+from prune_kit.latency.variants import Variants
+from prune_kit.latency.workload import Op, Shape, Workload
+from prune_kit.model.nested import tensors_in
 
-# The share of each width that a probe keeps, and the alignment that it looks for near there.
-PROBES = ((0.87, 8), (0.75, 64), (0.68, 16), (0.58, 1), (0.5, 64), (0.42, 32), (0.33, 8), (0.24, 32), (0.13, 16))
-NEAR = 0.07
 REPEATS = 5
 ENOUGH_SECONDS = 0.03
 QUEUEING_CYCLES = 1_000_000  # about 0.5 ms
 
 
-def rungs(ladder: Ladder, group: int) -> np.ndarray:
-    """The units that `group` may keep, widest first."""
-    return np.append(ladder.sizes[group], ladder.lower[ladder.group == group])
-
-
-def probe_widths(graph: Graph, ladder: Ladder) -> list[np.ndarray]:
-    """Dense first. Groups of one size get one width, so that repeated layers are timed once."""
-    probes = np.tile(graph.sizes, (1 + len(PROBES), 1))
-    for index, group in enumerate(graph.groups):
-        units = rungs(ladder, index)
-        alignments = np.gcd(units * group.channels_per_unit, 64)
-        for kept, (share, alignment) in zip(probes[1:], PROBES):
-            distance = np.abs(units / units[0] - share)
-            kept[index] = units[np.argmin(distance + NEAR * (alignments != alignment))]
-    return [np.array(kept) for kept in dict.fromkeys(map(tuple, probes))]
-
-
-def calibrate(subject: Subject, work: Work, probes: list[np.ndarray]) -> LatencyModel:
+def time_ops(variants: Variants, workload: Workload, probes: list[np.ndarray]) -> LatencyModel:
     """Time the ops that the cache does not hold, each on the tensors that a real forward gives it."""
-    cache, seconds = TimingCache(subject.device), []
+    cache, seconds = TimingCache(variants.device), []
     for kept in tqdm(probes, "Timing layers", unit="model", leave=False, disable=None):
-        widths = work.widths(kept)
-        keys = [f"{op.name} {op.shapes(widths)} {op.settings}" for op in work.ops]
-        if missing := [(op, key) for op, key in zip(work.ops, keys) if key not in cache.seconds]:
-            model = subject.narrowed(kept)
-            with _OpTimer(missing, widths, cache.seconds, subject.device):
-                subject.example.run(model)
+        widths = workload.widths(kept)
+        keys = [f"{op.name} {op.shapes(widths)} {op.settings}" for op in workload.ops]
+        if missing := [(op, key) for op, key in zip(workload.ops, keys) if key not in cache.seconds]:
+            model = variants.narrowed(kept)
+            with _OpTimer(missing, widths, cache.seconds, variants.device):
+                variants.example.run(model)
             cache.save()
         seconds.append([cache.seconds.get(key, np.nan) for key in keys])
-    return fit_to_ops(work, probes, np.array(seconds))
+    return fit_to_ops(workload, probes, np.array(seconds))
 
 
 class _OpTimer(TorchFunctionMode):
@@ -111,7 +90,7 @@ def _gpu_seconds(op: Callable[[], object], device: torch.device, calls: int = 3)
     """The GPU spins while the host queues the calls, so the time to launch them stays out."""
     with torch.cuda.device(device):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(QUEUEING_CYCLES)
+        spin_gpu(QUEUEING_CYCLES)
         start.record()
         for _ in range(calls):
             op()

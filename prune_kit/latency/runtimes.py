@@ -16,11 +16,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from prune_kit.copying import device_of
-from prune_kit.equivalence import first_line
-from prune_kit.graph.call import tensors_in
+from prune_kit.compat.pytorch import many_recompiles
+from prune_kit.exporting.onnx import OnnxSession
+from prune_kit.exporting.program import export_program
 from prune_kit.latency.probes import wall_seconds
-from prune_kit.latency.subject import Subject
+from prune_kit.latency.variants import Variants
+from prune_kit.model.copying import device_of
 from prune_kit.options import check_number
 
 Clock = Callable[[], float]  # each call times the model afresh
@@ -50,23 +51,23 @@ def compare(dense: Clock, narrow: Clock, precise: Callable[[float], bool]) -> Co
             return Comparison(speedup, median(wide for wide, _ in rounds))
 
 
-def clock(runtime: str | Callable[..., float], subject: Subject, model: nn.Module) -> Clock:
-    module = subject.deployed(model)
+def clock(runtime: str | Callable[..., float], variants: Variants, model: nn.Module) -> Clock:
+    module = variants.deployed(model)
     if callable(runtime):
-        return partial(_ask, runtime, subject, module)
-    args, kwargs = subject.example.inputs_for(model)
+        return partial(_ask, runtime, variants, module)
+    args, kwargs = variants.example.inputs_for(model)
     prepare = {"eager": _eager, "cuda_graph": _captured, "compile": _compiled, "onnxruntime": _onnxruntime}[runtime]
     call = prepare(module, args, kwargs)
 
     def seconds() -> float:
         call()  # the other model has had the caches
-        return median(wall_seconds(call, subject.device) for _ in range(CALLS))
+        return median(wall_seconds(call, variants.device) for _ in range(CALLS))
 
     return seconds
 
 
-def _ask(runtime: Callable[..., float], subject: Subject, module: nn.Module) -> float:
-    args, kwargs = subject.example.inputs_for(subject.dense)
+def _ask(runtime: Callable[..., float], variants: Variants, module: nn.Module) -> float:
+    args, kwargs = variants.example.inputs_for(variants.dense)
     seconds = runtime(module, *args, **kwargs)
     check_number("What runtime returns", seconds, lambda value: value > 0, "the seconds of one forward, above 0")
     return float(seconds)
@@ -109,25 +110,15 @@ def _compiled(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     # of the count of the user's forward. Frames after a graph break are shared all the same, hence the wider limit.
     own = FunctionType(forward.__code__.replace(), forward.__globals__, closure=forward.__closure__)
     compiled = torch.compile(own, dynamic=False)
-    with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
+    with many_recompiles():
         compiled()
     return compiled
 
 
 def _onnxruntime(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], object]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # An idle session's threads would go on spinning, on the cores that the other session is timed on.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     with tempfile.TemporaryDirectory() as folder, torch.autocast("cpu", enabled=False):
-        path = Path(folder, "model.onnx")
         try:
-            torch.onnx.export(module, args, path, kwargs=kwargs, verbose=False)
-        except torch.onnx.OnnxExporterError as error:
-            cause = first_line(error.__cause__ if isinstance(error.__cause__, Exception) else error)
-            raise ValueError(f"runtime='onnxruntime' needs a model that exports to ONNX: {cause}") from error
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    feed = {entry.name: tensor.numpy() for entry, tensor in zip(session.get_inputs(), tensors_in((args, kwargs)))}
-    return partial(session.run, None, feed)
+            session = OnnxSession(export_program(module, args, kwargs), Path(folder, "model.onnx"))
+        except ValueError as error:
+            raise ValueError(f"runtime='onnxruntime' needs a model that exports to ONNX. {error}") from error
+    return partial(session.run, args, kwargs)

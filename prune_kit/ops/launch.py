@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from prune_kit.compat.pytorch import raw_stream
+
 # ROCm builds call their GPUs "cuda" too, and are served by the references.
 NVIDIA = torch.version.hip is None
 SOURCES = Path(__file__).parent
@@ -78,7 +80,7 @@ class Launch:
         driver, context, function = _load(self.kernel, device)
         values = [ctypes.c_void_p(pointer) for pointer in pointers]
         arguments = (ctypes.c_void_p * (len(values) + 1))(*map(ctypes.addressof, (self.argument, *values)))
-        stream = torch._C._cuda_getCurrentRawStream(device)  # as Triton does: a Stream object costs more than a launch
+        stream = raw_stream(device)
         shape = (self.blocks, 1, 1, self.kernel.threads, 1, 1, self.shared_bytes)
         # The calling thread may have another device's context, or none yet.
         _checked(driver.cuCtxPushCurrent(context))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torchmetrics.functional.classification import multiclass_accuracy
 
 from prune_kit.recipes.networks import classifier_network
 
@@ -37,7 +38,7 @@ class Scored(LightningModule):
     def _score(self, batch: tuple[Tensor, Tensor], stage: str) -> None:
         images, labels = batch
         logits = self(images)
-        accuracy = (logits.argmax(1) == labels).float().mean()
+        accuracy = multiclass_accuracy(logits.argmax(1), labels, average="micro", validate_args=False)
         metrics = {f"{stage}_acc": accuracy, f"{stage}_loss": F.cross_entropy(logits, labels)}
         self.log_dict(metrics, prog_bar=True, sync_dist=True, batch_size=len(labels))
 

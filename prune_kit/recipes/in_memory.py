@@ -14,7 +14,7 @@ import torchvision
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from prune_kit.extras import require
+from prune_kit.compat.extras import require
 from prune_kit.recipes.data import ImageData, existing_folder, split
 
 _DOWNLOAD_HINT = "Set the data's root, or download: true."

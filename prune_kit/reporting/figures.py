@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from prune_kit.extras import require
+from prune_kit.compat.extras import require
 
 if TYPE_CHECKING:
     import numpy as np

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from prune_kit.checkpoints import CALLBACK_KEY, check_format, read
-from prune_kit.extras import require
-from prune_kit.files import atomic_write
-from prune_kit.layers import pair_sums
-from prune_kit.naming import plain_name
+from prune_kit.compat.extras import require
+from prune_kit.model.layers import pair_sums
+from prune_kit.model.naming import plain_name
 from prune_kit.pruner import Pruner
 from prune_kit.reporting.page import render
+from prune_kit.storage.atomic import atomic_write
+from prune_kit.storage.models import CALLBACK_KEY, check_format, read
 
 _Run = tuple[Mapping[str, Any], Mapping[str, Tensor], Sequence[Mapping[str, Any]]]
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from prune_kit.copying import device_of, sandbox, scratch_copy
-from prune_kit.costs import count_macs
-from prune_kit.example import Example
-from prune_kit.graph.call import tensors_in
+from prune_kit.graph.tracer import count_macs
 from prune_kit.latency.probes import wall_seconds
+from prune_kit.model.copying import device_of, scratch_copy
+from prune_kit.model.example import Example
+from prune_kit.model.modes import sandbox
+from prune_kit.model.nested import tensors_in
 from prune_kit.reporting.text import columns, count
 
 _TIMING_SECONDS = 0.2

@@ -6,7 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from prune_kit import pruner
+from prune_kit import engine
 from prune_kit.callbacks import PruningCallback, refitting
 from tests.callbacks.helpers import Module, Watch, fit, samples, share_of_macs
 from tests.callbacks.test_masks import Manual
@@ -84,7 +84,7 @@ def test_a_refit_that_fails_gives_way_to_the_ramp(monkeypatch):
     def refuse(*_):
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr(pruner, "refit", refuse)
+    monkeypatch.setattr(engine, "refit", refuse)
     with pytest.warns(UserWarning, match="pruned on the ramp: OutOfMemoryError: no room"):
         assert events(trained()) > 2
     with pytest.raises(torch.OutOfMemoryError):

@@ -7,10 +7,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from prune_kit import Pruner, prune
-from prune_kit.calibration import taps
-from prune_kit.calibration.gram import Gram
-from prune_kit.calibration.refit import solve
-from prune_kit.example import Example
+from prune_kit.model.example import Example
+from prune_kit.recovery import layer_calls as taps
+from prune_kit.recovery.gram import Gram
+from prune_kit.recovery.refit import solve
 from tests.engine.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
 
 
@@ -36,7 +36,7 @@ def batches(count=4, size=32):
 def test_patches_times_weights_give_the_layers_output(layer, shape, monkeypatch):
     monkeypatch.setattr(taps, "CHUNK_VALUES", 50)
     uses = []
-    taps.Tap(layer, ["weight"]).run(Example.of(torch.randn(shape)), uses.append)
+    taps.LayerWatcher(layer, ["weight"]).run(Example.of(torch.randn(shape)), uses.append)
     patches = torch.cat(list(uses[0].patches()), 2)
     weight = layer.weight.detach().reshape(len(patches), -1, patches.shape[1])
     torch.testing.assert_close(weight @ patches, uses[0].as_rows(uses[0].output))
@@ -185,7 +185,7 @@ def test_a_loader_is_read_once_unless_it_is_large(monkeypatch, most_bytes, read_
             return (buffer.copy_(batch) for batch in data)
 
     model, data, buffer, loader = small_cnn(16), torch.randn(3, 4, 3, 8, 8), torch.empty(4, 3, 8, 8), Loader()
-    monkeypatch.setattr("prune_kit.calibration.batches.MOST_BYTES_REMEMBERED", most_bytes)
+    monkeypatch.setattr("prune_kit.recovery.batches.MOST_BYTES_REMEMBERED", most_bytes)
     got, wanted = (prune(model, data[0], source, keep_macs=0.6) for source in (loader, list(data)))
     torch.testing.assert_close(got.state_dict(), wanted.state_dict())
     assert (loader.passes == 1) == read_once

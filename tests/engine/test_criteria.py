@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from prune_kit import Pruner, prune
-from prune_kit.channel_scores import Ranking
-from prune_kit.sensitivity import MaskedGroups
+from prune_kit.planning.ranking import Ranking
+from prune_kit.reporting.sensitivity import MaskedGroups
 from tests.engine.helpers import conv, small_cnn
 
 X = torch.randn(4, 3, 8, 8)

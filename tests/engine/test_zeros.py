@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import prune as torch_prune
 
 from prune_kit import Pruner, prune
-from prune_kit.thresholds import lowest
+from prune_kit.planning.thresholds import lowest
 from tests.engine.helpers import conv, small_cnn
 
 X = torch.randn(1, 3, 8, 8)
@@ -121,5 +121,5 @@ def test_masks_take_a_byte_a_weight_and_a_bit_when_saved():
     pruner = Pruner(model, granularity="weight", sparsity=0.5)
     pruner.step(1.0)
     weights = sum(layer.weight.numel() for layer in layers(model))
-    assert pruner._strategy.masks(torch.device("cpu"))[0].untyped_storage().nbytes() == weights
+    assert pruner._engine.strategy.masks(torch.device("cpu"))[0].untyped_storage().nbytes() == weights
     assert sum(packed.nbytes for packed in pruner.state_dict()["masks"]["keep"].values()) == weights / 8

@@ -8,14 +8,15 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import prune_kit
-from prune_kit.analysis import analyse
-from prune_kit.example import Example
-from prune_kit.latency import planner, probes, runtimes
+from prune_kit.latency import probes, runtimes
 from prune_kit.latency.cache import TimingCache
 from prune_kit.latency.model import fit_to_ops
-from prune_kit.latency.subject import Subject
-from prune_kit.latency.work import BYTES, MACS, Work
-from prune_kit.widths import Ladder
+from prune_kit.latency.variants import Variants
+from prune_kit.latency.workload import BYTES, MACS, Workload
+from prune_kit.model.example import Example
+from prune_kit.planning import speedup as planner
+from prune_kit.planning.channel_analysis import analyse
+from prune_kit.planning.widths import WidthSteps
 from tests.latency.fakes import FakeDevice, conv1d, conv3d, mixed, mlp, transformer
 
 
@@ -23,8 +24,8 @@ def parts(build, device="cpu"):
     model, x = build()
     example = Example.of(x.to(device))
     graph = analyse(model.to(device), example, ()).graph
-    subject = Subject(model, example, graph)
-    return subject, Work(subject.dense, example, graph), probes.probe_widths(graph, Ladder(graph, 8, 1, {}))
+    variants = Variants(model, example, graph)
+    return variants, Workload(variants.dense, example, graph), planner.probe_widths(graph, WidthSteps(graph, 8, 1, {}))
 
 
 @pytest.mark.parametrize("build", [mixed, mlp, conv1d, conv3d, transformer])
@@ -87,36 +88,36 @@ def test_with_calibration():
 
 @pytest.mark.parametrize("build", [mixed, conv1d, conv3d])
 def test_predicted_macs_agree_with_the_flop_counter(build):
-    subject, work, widths = parts(build)
+    variants, workload, widths = parts(build)
     counted = []
     for kept in (widths[0], widths[4]):
         with FlopCounterMode(display=False) as counter:
-            subject.example.run(subject.narrowed(kept))
+            variants.example.run(variants.narrowed(kept))
         counted.append(counter.get_total_flops() / 2)
-    assert [work.features(kept)[:, MACS.start].sum() for kept in (widths[0], widths[4])] == pytest.approx(counted)
+    assert [workload.features(kept)[:, MACS.start].sum() for kept in (widths[0], widths[4])] == pytest.approx(counted)
 
 
 def test_kinds_of_conv_are_costed_apart_and_norms_count():
-    _, work, widths = parts(mixed)
-    assert {"dense", "pointwise", "grouped", "depthwise", "batch_norm", "relu"} <= {op.kind for op in work.ops}
-    per_mac = np.array([{"depthwise": 20e-9, "grouped": 5e-9}.get(op.kind, 1e-9) for op in work.ops])
+    _, workload, widths = parts(mixed)
+    assert {"dense", "pointwise", "grouped", "depthwise", "batch_norm", "relu"} <= {op.kind for op in workload.ops}
+    per_mac = np.array([{"depthwise": 20e-9, "grouped": 5e-9}.get(op.kind, 1e-9) for op in workload.ops])
 
     def seconds(kept):
-        features = work.features(kept)
+        features = workload.features(kept)
         return 1e-6 + per_mac * features[:, MACS.start] + 2e-10 * features[:, BYTES.start]
 
-    model = fit_to_ops(work, widths[:-1], np.array([seconds(kept) for kept in widths[:-1]]))
+    model = fit_to_ops(workload, widths[:-1], np.array([seconds(kept) for kept in widths[:-1]]))
     np.testing.assert_allclose(model.each_op(widths[-1]), seconds(widths[-1]), rtol=0.05)
 
 
 def test_each_op_is_measured_once_and_cached(device, monkeypatch, cache_folder):
-    subject, work, widths = parts(mixed, device)
-    first = probes.calibrate(subject, work, widths[:3])
+    variants, workload, widths = parts(mixed, device)
+    first = probes.time_ops(variants, workload, widths[:3])
     assert (first.each_op(widths[1]) > 0).all()
     (path,) = cache_folder.iterdir()
     assert json.loads(path.read_text())["setting"]["torch"] == torch.__version__
     monkeypatch.setattr(probes, "op_seconds", lambda *_: pytest.fail("measured again"))
-    np.testing.assert_array_equal(probes.calibrate(subject, work, widths[:3]).prices, first.prices)
+    np.testing.assert_array_equal(probes.time_ops(variants, workload, widths[:3]).prices, first.prices)
 
 
 @pytest.mark.parametrize("damage", ["", '{"seconds": {"a": 1.', "[]", '{"seconds": {"a": -1.0}}'])
@@ -131,7 +132,7 @@ def test_a_damaged_cache_counts_as_empty(damage, cache_folder):
 
 def test_wrong_op_timings_are_corrected_by_timing_the_whole_model(monkeypatch):
     (model, x), device = mixed(), FakeDevice(tile=16)
-    monkeypatch.setattr(planner, "clock", lambda _, subject, module: lambda: device(module, x))
+    monkeypatch.setattr(planner, "clock", lambda _, variants, module: lambda: device(module, x))
     timings = np.random.default_rng(0)
     monkeypatch.setattr(probes, "op_seconds", lambda op, _: op().numel() * 1e-8 * timings.uniform(1, 2))
     small = prune_kit.prune(model, x, speedup=2)
@@ -171,7 +172,7 @@ def test_a_slow_spell_of_the_host_does_not_cost_channels(monkeypatch):
     def seconds(module):
         return max(device.exact(module, x), launches if 6 <= next(calls) < 60 else 0)  # from the first trial on
 
-    monkeypatch.setattr(planner, "clock", lambda _, subject, module: lambda: seconds(module))
+    monkeypatch.setattr(planner, "clock", lambda _, variants, module: lambda: seconds(module))
     monkeypatch.setattr(probes, "op_seconds", lambda op, _: op().numel() * 1e-8)
     small = prune_kit.prune(model, x, speedup=2)
     assert 1 <= device.exact(model, x) / device.exact(small, x) / 2 <= 1.10

@@ -11,8 +11,8 @@ import torch
 from prune_kit.ops import patches
 from prune_kit.ops.filter_plan import SHIPPED, Path, choose_path, plan_filter_l1, tap_stride
 from prune_kit.ops.launch import SOURCES, Kernel, compile_kernel, table_launches
-from prune_kit.ops.margin_sums import plan_margins
 from prune_kit.ops.masking import merged_dims, plan_masks
+from prune_kit.ops.row_column_sums import plan_row_column_sums
 from tests.ops.helpers import DTYPES
 
 needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with PyTorch's CUDA build")
@@ -39,7 +39,7 @@ LAUNCHES = {
     "filter_l1": ("Table<Layer>", lambda: filter_plan([meta(4, 4, 3, 3, dtype=d) for d in DTYPES] * 400).launches[0]),
     "masks": ("Table<Masked>", lambda: mask_launches(4, 5, 6, count=1000)[0]),
     "masks-64-bit": ("Table<Masked>", lambda: mask_launches(2**20, 2**12, 2)[0]),
-    "margins": ("Table<Matrix>", lambda: plan_margins(((4, 4, 1),) * 1000)[0][0]),
+    "row_column_sums": ("Table<Matrix>", lambda: plan_row_column_sums(((4, 4, 1),) * 1000)[0][0]),
     "im2col": ("Geometry", lambda: im2col_launch(2, 64, 56, 56, itemsize=2)),
     "im2col-wide": ("Geometry", lambda: im2col_launch(2, 3, 5, 99_999)),
 }

@@ -1,0 +1,199 @@
+"""The model that a command works on, with its example input and its data."""
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor, nn
+
+from prune_kit.cli.config import import_path, load_file
+from prune_kit.cli.origins import (
+    CLASSIFIER,
+    TORCHVISION,
+    Spec,
+    fit_to_data,
+    instantiate,
+    no_builtin_model,
+    parse_section,
+    recorded_specs,
+)
+from prune_kit.model.copying import plain_copy
+from prune_kit.model.example import Example
+from prune_kit.model.naming import named_modules, nearest
+from prune_kit.model.nested import tensors_in
+from prune_kit.recipes import ImageClassifier
+from prune_kit.recipes.classifier import Scored
+from prune_kit.recipes.networks import torchvision_model
+from prune_kit.storage.models import load, read
+
+_CONFIGS = (".yaml", ".yml", ".json")
+_WEIGHTS = (".ckpt", ".pt", ".pth", ".bin")
+
+
+class LoadedModel:
+    """The model.
+
+    Args:
+        model: A torchvision name, the import path of a class or function, a run's config, a checkpoint or a saved file.
+        data: The class path of a LightningDataModule. By default, the data that the config or file names.
+        weights: A file to load into the model, or the name of pretrained torchvision weights, such as DEFAULT.
+        init_args: Arguments of the model's class or function, such as '{num_classes: 10}'.
+        module: The submodule to work on.
+        input_shape: The example input's shape, such as '[1,3,224,224]'. By default the model's own, or the data's.
+        device: Where to run the model, such as cuda.
+        dtype: The type to cast the model to.
+        channels_last: Use the channels_last layout.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        data: Spec | None = None,
+        weights: str | None = None,
+        init_args: dict[str, Any] | None = None,
+        module: str | None = None,
+        input_shape: list[int] | None = None,
+        device: str = "cpu",
+        dtype: Literal["float32", "float16", "bfloat16"] | None = None,
+        channels_last: bool = False,
+    ) -> None:
+        if input_shape is not None and min(input_shape, default=0) < 1:
+            raise ValueError(f"input_shape must hold positive sizes; got {input_shape}.")
+        self.specs = _find_specs(model)
+        self.specs["data"] = data or self.specs.get("data")
+        spec = self.specs["model"]
+        assert spec is not None
+        spec["init_args"] = {**spec.get("init_args", {}), **(init_args or {})}
+        file = model if _is_weights_file(model) else None
+        if weights is not None and _is_weights_file(weights):
+            file = weights
+        elif weights is not None:
+            spec["init_args"]["weights"] = weights
+        self.whole = _build(spec, self.specs["data"])
+        self.has_weights = bool(file or spec["init_args"].get("weights") or spec["init_args"].get("pretrained"))
+        if file is not None:
+            load(self.whole, file)
+        self.device = _usable(device)
+        self.whole.to(self.device, getattr(torch, dtype) if dtype else None).eval()
+        self.layout = torch.channels_last if channels_last else torch.preserve_format
+        self.whole.to(memory_format=self.layout)
+        modules = named_modules(self.whole)
+        if module and module not in modules:
+            raise ValueError(f"The model has no submodule {module!r}. Nearest: {nearest(module, modules)}.")
+        self.network = modules[module or ""]
+        self.example = self._find_example(input_shape)
+
+    @cached_property
+    def data(self) -> LightningDataModule | None:
+        spec = self.specs["data"]
+        return spec and instantiate(LightningDataModule, spec)  # type: ignore[return-value]
+
+    def has_loader(self, name: str) -> bool:
+        source = self.data or self.whole
+        return isinstance(source, LightningDataModule | LightningModule) and is_overridden(name, source)
+
+    def training_batches(self, count: int) -> list[Any]:
+        source: Any = self.data or self.whole
+        source.prepare_data()
+        source.setup("fit")
+        loader: Iterable[Any] = source.train_dataloader()
+        return list(islice(loader, count))
+
+    def _find_example(self, shape: list[int] | None) -> Example:
+        own = getattr(self.whole, "example_input_array", None)
+        if shape is None and own is not None:
+            example = Example.of(None, own) if isinstance(own, Mapping) else Example.of(own)
+        else:
+            inputs = self._find_input(shape)
+            example = Example.of(inputs.to(memory_format=self.layout) if inputs.ndim == 4 else inputs)
+        try:
+            example.run(plain_copy(self.network))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            shapes = [list(tensor.shape) for tensor in tensors_in((example.args, example.kwargs))]
+            hint = (
+                "Choose a submodule with --module." if isinstance(error, NotImplementedError) else "Set --input_shape."
+            )
+            raise ValueError(f"The model can't run on inputs of shape {shapes}: {error}\n{hint}") from error
+        return example
+
+    def _find_input(self, shape: list[int] | None) -> Tensor:
+        if shape is not None:
+            return torch.randn(shape)
+        if isinstance(self.whole, ImageClassifier):
+            return torch.randn(1, *self.whole.image_shape)
+        if self.has_loader("train_dataloader"):
+            return next(iter(tensors_in(self.training_batches(1))))
+        return torch.randn(1, 3, 224, 224)
+
+    def whole_with(self, network: nn.Module) -> nn.Module:
+        return plain_copy(self.whole, {id(self.network): network})
+
+    def validate(self, network: nn.Module, batches: int | None) -> Mapping[str, float]:
+        """What the module's validation logs with `network` in the place of its own; top-1 for a plain network."""
+        whole = self.whole_with(network)
+        dtype = next(network.parameters()).dtype
+        trainer = Trainer(
+            accelerator=self.device.type,
+            devices=1 if self.device.index is None else [self.device.index],
+            precision={torch.float16: "16-true", torch.bfloat16: "bf16-true"}.get(dtype, "32-true"),  # type: ignore[arg-type]
+            limit_val_batches=batches,
+            logger=False,
+            enable_progress_bar=False,
+            enable_checkpointing=False,
+        )
+        try:
+            scored = whole if isinstance(whole, LightningModule) else Scored(whole)
+            return trainer.validate(scored, datamodule=self.data, verbose=False)[0]
+        finally:
+            whole.to(self.device)  # the Trainer leaves it on the CPU
+
+
+def _is_weights_file(name: str) -> bool:
+    path = Path(name).expanduser()
+    return path.suffix.lower() not in _CONFIGS and (path.suffix.lower() in _WEIGHTS or path.is_file())
+
+
+def _find_specs(model: str) -> dict[str, Spec | None]:
+    path = Path(model).expanduser()
+    if path.suffix.lower() in _CONFIGS:
+        config = load_file(path)
+        spec = parse_section("model", config.get("model")).as_dict()
+        has_data = config.get("data") or spec["class_path"] == CLASSIFIER
+        return {"model": spec, "data": parse_section("data", config.get("data")).as_dict() if has_data else None}
+    if _is_weights_file(model):
+        specs = recorded_specs(read(path))
+        if "model" not in specs:
+            raise ValueError(
+                f"{no_builtin_model(model)} Give the run's config or the model's import path, with --weights {model}."
+            )
+        return {**specs}
+    if os.sep in model:
+        raise FileNotFoundError(f"{model} is not a file. Give a config, a checkpoint or a saved model.")
+    return {"model": {"class_path": model if "." in model else TORCHVISION + model}}
+
+
+def _build(spec: Spec, data: Spec | None) -> nn.Module:
+    path, arguments = spec["class_path"], spec["init_args"]
+    if path.startswith(TORCHVISION) and (name := path.rpartition(".")[2]).islower():
+        return torchvision_model(name, **arguments)
+    builder = import_path(path)
+    if isinstance(builder, type) and issubclass(builder, LightningModule):
+        fit_to_data(spec, data)
+        return instantiate(LightningModule, spec)
+    model = builder(**arguments)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{path} gave a {type(model).__name__}, not a torch.nn.Module.")
+    return model
+
+
+def _usable(device: str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"The device {device!r} can't be used: {error}") from error

@@ -1,0 +1,310 @@
+"""The engine behind `Pruner`, `prune` and the callback: plain PyTorch, with no Lightning in it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from prune_kit.compat.fsdp import local, local_rows, sharded_modules, whole
+from prune_kit.compat.pytorch import below_autograd
+from prune_kit.importance.criteria import Criterion, criterion_for
+from prune_kit.importance.inputs import ScoringInputs
+from prune_kit.importance.penalty import group_lasso
+from prune_kit.importance.taylor import TaylorSums
+from prune_kit.model.checks import check_model
+from prune_kit.model.copying import plain_copy, scratch_copy
+from prune_kit.model.example import Example
+from prune_kit.model.layers import SumsByLayer, check_finite, find_layers, pair_sums
+from prune_kit.model.live import LiveTensors
+from prune_kit.model.naming import named_tensors, tensor_slots, tensors_matching
+from prune_kit.ops.masking import apply_masks_
+from prune_kit.options import Options, check_number
+from prune_kit.planning.analysis import Analysis
+from prune_kit.planning.channels import ChannelPruning
+from prune_kit.planning.strategy import Strategy
+from prune_kit.planning.weights import WeightPruning
+from prune_kit.recovery.batches import Batches
+from prune_kit.recovery.refit import refit
+from prune_kit.storage.models import check_format
+from prune_kit.surgery.tensors import DENSE_SHAPES, dense_shapes
+from prune_kit.training.optimizers import Attachment, forget_autograd_shapes, sliced_state, unwrapped
+from prune_kit.training.zeroing import Zeroing
+
+
+class Engine:
+    """Scores, masks and shrinks one live model. Building it checks the target's reach, and changes nothing.
+
+    `analysis` may be of an equal model, so that several targets share it.
+    """
+
+    def __init__(self, model: nn.Module, example: Example, options: Options, analysis: Analysis | None = None) -> None:
+        check_model(model)
+        if not (example.args or example.kwargs) and (options.granularity == "channel" or options.keep_macs):
+            raise ValueError("example_inputs is needed to find coupled channels and to count MACs.")
+        self.options, self.example = options, example
+        live, self.sharded = model, bool(sharded_modules(model))
+        if self.sharded:
+            if options.speedup:
+                raise ValueError("speedup can't be used with a sharded model. Give keep_macs instead.")
+            model = plain_copy(model)  # gathered once, for the analysis
+        self.analysis = copy.copy(analysis) if analysis else Analysis(model, example, options.ignore)
+        limits: dict[str, float] = {}
+        for pattern, limit in options.limits.items():  # a later pattern overrides an earlier one
+            limits |= dict.fromkeys(tensors_matching(model, pattern, "max_sparsity"), limit)
+        kind = ChannelPruning if options.granularity == "channel" else WeightPruning
+        self.strategy: Strategy = kind(self.analysis, options, limits)
+
+        self._shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
+        self._dense_shapes = {name: list(shape) for name, shape in dense_shapes(model).items()}
+        first = self.strategy.layers if self.strategy.scores_pairs else []
+        listed = {layer.weight for layer in first}
+        others = [layer for layer in find_layers(model, example.outside)[0] if layer.weight not in listed]
+        self._scored = first + [layer for layer in others if len(layer.shape) > 2]
+        self._strategy_pairs = sum(layer.pairs for layer in first)
+        self._needs_gradients = criterion_for(options.criterion, False).needs_gradients
+        self._zeroing = Zeroing()
+        self._attachments: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
+        self._taylor = TaylorSums()
+        self._snapshot: dict[str, Tensor] | None = None
+        # Ranks are often seeded apart, and must still draw the same random scores.
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._seed = 0 if distributed else torch.initial_seed()
+        self._events = 0
+        self.progress = 0.0
+        self.shrunk = False
+        self.filter_sums: Mapping[str, Tensor] = {}
+        self.follow(live)
+
+    def follow(self, model: nn.Module) -> None:
+        """Go on with a model that has the same tensors in other modules."""
+        self.model = self.analysis.model = model
+        self._live = LiveTensors(model)
+        self._weights = self._live.getter(layer.weight for layer in self.strategy.layers)
+        self._scored_weights = self._live.getter(layer.weight for layer in self._scored)
+        self._masked_tensors = self._live.getter(self.strategy.masked)
+        for name, (module, attribute) in tensor_slots(model).items():
+            if name in self._dense_shapes and list(getattr(module, attribute).shape) != self._dense_shapes[name]:
+                vars(module).setdefault(DENSE_SHAPES, {})[attribute] = tuple(self._dense_shapes[name])
+
+    def summary(self) -> dict[str, Any]:
+        head = {"granularity": self.options.granularity, "progress": self.progress}
+        return head | self.strategy.totals() | self.strategy.details()
+
+    @torch.no_grad()
+    def step(self, progress: float, *, calibration: Iterable[Any] | None = None) -> None:
+        check_number("progress", progress, lambda value: 0 <= value <= 1, "from 0 to 1")
+        l1 = self.score()
+        if progress <= self.progress or self.shrunk:
+            if l1 is not None and not l1.sum().isfinite():
+                check_finite(self._scored, list(self.filter_sums.values()), "weights")
+        elif calibration is None:
+            self.strategy.select(progress, self.criterion(False), self.scoring_inputs(l1))
+        else:
+            self._select_and_refit(progress, l1, calibration)
+        if progress > self.progress:
+            self.progress, self._events, self._taylor = float(progress), self._events + 1, TaylorSums()
+        self.apply_masks()
+
+    def _select_and_refit(self, progress: float, l1: Tensor | None, calibration: Iterable[Any]) -> None:
+        if self.sharded:
+            raise ValueError("calibration can't be used with a sharded model.")
+        weights = self._weights()
+        check_finite(self.strategy.layers, weights, "weights")
+        batches = Batches(calibration, self.example, scratch_copy(self.model))
+        before = self.strategy.state_dict()
+        try:
+            self.strategy.select(progress, self.criterion(True), self.scoring_inputs(l1, batches))
+            masks = self.strategy.masks(weights[0].device)
+            refitted = refit(batches, self.strategy.layers, list(zip(self.strategy.masked, masks)))
+        except BaseException:
+            self.strategy.load_state_dict(before)
+            raise
+        tensors = self._live.by_name()
+        for name, values in refitted.items():
+            tensors[name].copy_(values)
+
+    def attach(self, optimizer: Optimizer) -> Attachment:
+        optimizer = unwrapped(optimizer)
+        if optimizer in self._attachments:
+            self._attachments[optimizer].remove()
+        self._attachments[optimizer] = Attachment(optimizer, self._observe_gradients, self.apply_masks)
+        return self._attachments[optimizer]
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def mask_gradients(self) -> None:
+        if self._events and not self.strategy.shrinks:
+            weights = zip(self.strategy.masked, self._masked_tensors())
+            self.mask({name: weight.grad for name, weight in weights if weight.grad is not None})
+
+    def penalty(self) -> Tensor:
+        if self.sharded:
+            raise ValueError("The penalty can't be used with a sharded model.")
+        return group_lasso(self._weights(), self.options.granularity)
+
+    def shrink(self) -> Any:
+        smaller = plain_copy(self.model)
+        if not self.shrunk:
+            self.mask(named_tensors(smaller))
+            self.strategy.check_shrink(smaller)
+            self.strategy.plan().apply(smaller)
+        return smaller
+
+    def shrink_in_place(self) -> None:
+        if self.progress < 1:
+            raise RuntimeError(f"The model can shrink in place only at progress 1; it is at {self.progress:g}.")
+        if self.shrunk or not self.strategy.shrinks:
+            return
+        if self.sharded:
+            raise ValueError("A sharded model can't shrink in place. shrink() gathers a smaller copy.")
+        self.strategy.check_shrink(self.model)
+        self._cut_live_model()
+
+    def _cut_live_model(self) -> None:
+        plan, tensors = self.strategy.plan(), named_tensors(self.model)
+        states = [(optimizer, sliced_state(optimizer, tensors, plan)) for optimizer in self._attachments]
+        self.apply_masks()
+        plan.apply(self.model)
+        forget_autograd_shapes(tensors[name] for name in plan.tensor_edits)
+        for optimizer, state in states:
+            optimizer.state.update(state)
+        self.shrunk, self._snapshot = True, None
+
+    @property
+    def has_snapshot(self) -> bool:
+        return self._snapshot is not None
+
+    def snapshot(self) -> None:
+        tensors = self._live.by_name().items()
+        self._snapshot = {name: whole(tensor.detach()).to("cpu", copy=True) for name, tensor in tensors}
+
+    @torch.no_grad()
+    def rewind(self) -> None:
+        if self._snapshot is None:
+            raise RuntimeError("There is nothing to rewind to: call snapshot() first.")
+        tensors = self._live.by_name()
+        for name, values in self._snapshot.items():
+            local(tensors[name]).copy_(local_rows(tensors[name], values))
+        self.apply_masks()
+
+    def state_dict(self) -> dict[str, Any]:
+        plan = self.strategy.plan()
+        return {
+            "format_version": plan.format_version,
+            "options": self.options.describe(),
+            "progress": self.progress,
+            "events": self._events,
+            "seed": self._seed,
+            "shapes": self._shapes,
+            "dense_shapes": self._dense_shapes,
+            "masks": self.strategy.state_dict(),
+            "cuts": plan.state_dict(),
+            "shrunk": self.shrunk,
+            "taylor": self._taylor.total,
+            "snapshot": self._snapshot,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_format(state, "The pruner's state")
+        saved, now = state["options"], self.options.describe()
+        if saved["granularity"] != now["granularity"]:
+            raise ValueError(
+                f"The state was saved with granularity={saved['granularity']!r}, not {now['granularity']!r}."
+            )
+        if differing := [
+            name for name in self._shapes | state["shapes"] if self._shapes.get(name) != state["shapes"].get(name)
+        ]:
+            raise ValueError(f"The state was saved for another model: {differing[0]} is missing or has another shape.")
+        if self.shrunk and not (
+            state["shrunk"] and torch.equal(state["masks"]["keep"].cpu(), self.strategy.state_dict()["keep"])
+        ):
+            raise ValueError(
+                "The model has shrunk in place, and this state has other masks. Load it with a fresh model."
+            )
+        progress = self.options.progress_after(saved, state["progress"])
+        if state["shrunk"] and progress < 1:
+            raise ValueError("The saved model had already shrunk in place, so its target can't change. Prune it anew.")
+        self.strategy.load_state_dict(state["masks"])
+        if saved["speedup"] != now["speedup"]:
+            self.strategy.forget_target()
+        self.progress, self._events, self._seed = progress, state["events"], state["seed"]
+        self._taylor.total = state["taylor"] if saved["ignore"] == now["ignore"] else None
+        self._snapshot = state["snapshot"]
+        if state["shrunk"] and not self.shrunk:
+            self._cut_live_model()
+        self.apply_masks()
+
+    def score(self) -> Tensor | None:
+        """One call of the op for all convs, and for whatever else the strategy scores by (K,C) sums."""
+        if not self._scored:
+            return None
+        with below_autograd():
+            sums = pair_sums(self._scored_weights())
+        self.filter_sums = SumsByLayer(self._scored, sums)
+        return sums.flat
+
+    def criterion(self, calibrated: bool) -> Criterion:
+        criterion = criterion_for(self.options.criterion, calibrated)
+        if criterion.needs_calibration and not calibrated:
+            raise ValueError(f"criterion={criterion.name!r} needs calibration batches.")
+        if not self.can_score() and all(weight.grad is None for weight in self._weights()):
+            raise ValueError(
+                f"criterion={criterion.name!r} needs gradients: attach the optimizer and train, or call backward."
+            )
+        return criterion
+
+    def scoring_inputs(self, l1: Tensor | None, batches: Batches | None = None) -> ScoringInputs:
+        own = l1[: self._strategy_pairs] if l1 is not None and self.strategy.scores_pairs else None
+        return ScoringInputs(self._live.by_name, self._weights(), own, self._taylor, self._seed + self._events, batches)
+
+    @torch.no_grad()
+    def time_ahead(self) -> None:
+        """Fix the widths that give the speed-up, unless a loaded state has."""
+        if self.strategy.awaits_timing:
+            self.strategy.time_ahead(self.scoring_inputs(self.score()))
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _observe_gradients(self, optimizer: Optimizer) -> None:
+        if not self._needs_gradients or self.progress >= 1:
+            return
+        own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        weights = self._weights()
+        gradients = [weight.grad if id(weight) in own else None for weight in weights]
+        self._taylor.observe(weights, gradients, self.strategy.reduce)
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def apply_masks(self, optimizer: Optimizer | None = None) -> None:
+        if self.shrunk or not self._events:
+            return
+        tensors = self._masked_tensors()
+        self._zeroing(tensors, self.strategy.masks(tensors[0].device), optimizer)
+
+    @torch.no_grad()
+    def mask(self, tensors: Mapping[str, Tensor]) -> None:
+        """Apply the masks to tensors shaped like the model's, such as their running averages."""
+        masks = self.strategy.masks(self._masked_tensors()[0].device)
+        pairs = [(tensors[name], mask) for name, mask in zip(self.strategy.masked, masks) if name in tensors]
+        apply_masks_([local(tensor) for tensor, _ in pairs], [local_rows(t, mask.to(t.device)) for t, mask in pairs])
+
+    def can_score(self) -> bool:
+        return not self._needs_gradients or self._taylor.total is not None
+
+    def decisions(self) -> dict[str, Any]:
+        return {"masks": self.strategy.state_dict(), "progress": self.progress, "events": self._events}
+
+    @torch.no_grad()
+    def adopt(self, decisions: Mapping[str, Any]) -> None:
+        """Take over what the pruner of an equal model, on another rank, has decided."""
+        self.score()
+        self.strategy.load_state_dict(decisions["masks"])
+        if decisions["events"] != self._events:
+            self.progress, self._events, self._taylor = decisions["progress"], decisions["events"], TaylorSums()
+        self.apply_masks()

@@ -1,0 +1,61 @@
+"""The copy of the model that is timed, and narrower copies of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from prune_kit.graph.groups import Graph
+from prune_kit.model.copying import device_of, scratch_copy
+from prune_kit.model.example import Example
+from prune_kit.model.naming import is_within
+from prune_kit.model.nested import tensors_in
+from prune_kit.surgery.slicing import slicing
+
+
+class Variants:
+    def __init__(self, model: nn.Module, example: Example, graph: Graph, *, on_cpu: bool = False) -> None:
+        self.dense = scratch_copy(model).cpu().float() if on_cpu else scratch_copy(model)
+        self.example, self.device, self._graph = example, device_of(self.dense), graph
+        if example.outside:
+            for name, module in self.dense.named_modules():
+                if is_within(name, example.outside) and not is_within(name.rpartition(".")[0], example.outside):
+                    module.forward = _Remembered(module.forward)
+            example.run(self.dense)
+
+    def narrowed(self, kept: np.ndarray) -> nn.Module:
+        """Which units stay makes no difference to the time, so the first of each group do."""
+        graph, model = self._graph, scratch_copy(self.dense)
+        ends = graph.sizes.cumsum() - graph.sizes + kept
+        slicing(graph, np.arange(graph.sizes.sum()) < ends[graph.group_of_unit], model).apply(model)
+        return model
+
+    def deployed(self, model: nn.Module) -> nn.Module:
+        """A module whose forward makes the example's call."""
+        return model if self.example.call is Example.call else _Called(model, self.example.call).eval()
+
+
+class _Called(nn.Module):
+    def __init__(self, model: nn.Module, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self.model, *args, **kwargs)
+
+
+class _Remembered:
+    """Stands in for the forward of what is no part of the network, such as a teacher, so that it takes no time."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self._forward = forward
+        self._outputs: dict[tuple[tuple[int, ...], ...], Any] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors_in((args, kwargs)))
+        if shapes not in self._outputs:
+            self._outputs[shapes] = self._forward(*args, **kwargs)
+        return self._outputs[shapes]

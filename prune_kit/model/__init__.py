@@ -1,0 +1,1 @@
+"""A user's model: names, live tensors, faithful copies and example calls."""

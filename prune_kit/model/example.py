@@ -1,0 +1,56 @@
+"""The call that shows how a model is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prune_kit.compat.pytorch import tree_map_only
+from prune_kit.model.copying import device_of
+from prune_kit.model.modes import sandbox
+
+
+def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Example:
+    """`call(model, *args, **kwargs)` runs any copy of the model, on whatever device and dtype the copy has.
+
+    `training` is a further call that only training makes. `outside` names submodules that may run but are no part
+    of the network, such as a teacher: they stay whole and count for nothing.
+    """
+
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    call: Callable[..., Any] = _forward
+    training: Example | None = None
+    outside: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, inputs: Any, kwargs: Mapping[str, Any] | None = None) -> Example:
+        """A tuple is spread over the arguments; anything else, a list or a dict too, is one argument."""
+        if isinstance(inputs, Example):
+            return inputs
+        args = () if inputs is None else inputs if type(inputs) is tuple else (inputs,)
+        return cls(args, dict(kwargs or {}))
+
+    def inputs_for(self, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Fresh copies, since a model may write into its input."""
+        device = device_of(model)
+        dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+
+        def convert(tensor: Tensor) -> Tensor:
+            return tensor.detach().to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+        return tree_map_only(Tensor, convert, (self.args, dict(self.kwargs)))
+
+    def run(self, model: nn.Module) -> Any:
+        args, kwargs = self.inputs_for(model)
+        with sandbox(device_of(model)):
+            return self.call(model, *args, **kwargs)

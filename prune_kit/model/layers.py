@@ -1,0 +1,88 @@
+"""The live conv and linear weights of a model, and their sums from the fused op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from prune_kit.compat.fsdp import all_rows, is_sharded, local
+from prune_kit.compat.pytorch import Conv, own_parameters
+from prune_kit.model.naming import is_within, layer_name, named_modules
+from prune_kit.ops import FilterSums, filter_l1
+
+
+@dataclass(frozen=True)
+class Layer:
+    weight: str
+    shape: tuple[int, ...]
+    groups: int = 1
+    transposed: bool = False
+
+    @property
+    def name(self) -> str:
+        return layer_name(self.weight)
+
+    @property
+    def pairs(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+
+def find_layers(model: nn.Module, outside: Sequence[str]) -> tuple[list[Layer], list[str]]:
+    """Each conv or linear weight once, and the layers that have none to mask because they compute theirs."""
+    layers: dict[int, Layer] = {}
+    computed: list[str] = []
+    for name, module in named_modules(model).items():
+        if not isinstance(module, Conv | nn.Linear) or is_within(name, outside):
+            continue
+        if (weight := own_parameters(module).get("weight")) is None:
+            computed.append(name)
+            continue
+        grouping = (module.groups, module.transposed) if isinstance(module, Conv) else (1, False)
+        layers.setdefault(id(weight), Layer(f"{name}.weight".removeprefix("."), tuple(weight.shape), *grouping))
+    return list(layers.values()), computed
+
+
+def pair_sums(values: Sequence[Tensor], *, signed: bool = False) -> FilterSums:
+    """`filter_l1` for tensors shaped like the weights of Linear, Conv1d, Conv2d or Conv3d.
+
+    Of sharded tensors, each rank sums its own rows, and only the sums are exchanged.
+    """
+    if any(map(is_sharded, values)):
+        own = pair_sums([local(value) for value in values], signed=signed)
+        flat = torch.cat([all_rows(value, sums).flatten() for value, sums in zip(values, own)])
+        return FilterSums(flat, [value.shape for value in values])
+    return filter_l1([value if value.ndim == 4 else _as_rank_4(value) for value in values], signed=signed)
+
+
+def _as_rank_4(value: Tensor) -> Tensor:
+    return value.flatten(2, -2) if value.ndim > 4 else value.view(*value.shape, *[1] * (4 - value.ndim))
+
+
+class SumsByLayer(Mapping[str, Tensor]):
+    """[K, C] sums by layer name. Views are made on demand: making them all takes longer than the kernel."""
+
+    def __init__(self, layers: Sequence[Layer], sums: Sequence[Tensor]) -> None:
+        self._layers, self._sums = layers, sums
+
+    @cached_property
+    def _index(self) -> dict[str, int]:
+        return {layer.name: index for index, layer in enumerate(self._layers)}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._sums[self._index[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index)
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+
+def check_finite(layers: Sequence[Layer], parts: Sequence[Tensor], what: str) -> None:
+    for layer, part in zip(layers, parts):
+        if not part.isfinite().all():
+            raise ValueError(f"Layer {layer.name!r} has NaN or infinite {what}. Nothing was pruned.")

@@ -1,0 +1,33 @@
+"""The settings under which prune_kit runs a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def sandbox(device: torch.device) -> Iterator[None]:
+    """Run eagerly and from a fixed seed, and leave the caller's random numbers as they were."""
+    accelerators = [] if device.type == "cpu" else [device]
+    with (
+        torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"),
+        torch.compiler.set_stance("force_eager"),
+        torch.no_grad(),
+    ):
+        torch.default_generator.manual_seed(0)
+        if accelerators:
+            state = torch.Generator(device).manual_seed(0).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
+
+
+def enter_training(model: nn.Module) -> None:
+    """Switch on training-only paths. Norms stay in eval mode, where a batch of one is legal and no statistic moves."""
+    model.train()
+    for module in model.modules():
+        if hasattr(module, "running_mean"):
+            module.training = False

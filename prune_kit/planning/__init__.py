@@ -1,0 +1,1 @@
+"""Costs, choices, and the search from a target to a Plan."""

@@ -1,0 +1,222 @@
+"""Channel granularity: which units of which groups go."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from prune_kit.graph.groups import FIXED
+from prune_kit.importance.criteria import Criterion, Lamp
+from prune_kit.importance.inputs import ScoringInputs
+from prune_kit.importance.units import UnitScorer
+from prune_kit.model.layers import Layer
+from prune_kit.model.naming import layer_name
+from prune_kit.options import Options
+from prune_kit.planning.allocation import Allocator
+from prune_kit.planning.analysis import Analysis
+from prune_kit.planning.costs import ChannelCount, Cost, TensorCost, parameter_counts
+from prune_kit.planning.ranking import Ranking, step_losses
+from prune_kit.planning.speedup import plan_widths
+from prune_kit.planning.strategy import Strategy
+from prune_kit.planning.widths import ROUNDING, WidthSteps
+from prune_kit.surgery.equivalence import shrink_fault
+from prune_kit.surgery.masks import ChannelMasks
+from prune_kit.surgery.plan import Plan
+from prune_kit.surgery.slicing import slicing
+
+# Tensor cores and vector units want multiples of 8. Finer steps are for targets that those cannot reach.
+DEFAULT_ROUNDINGS = (8, 4, 2, 1)
+
+
+class ChannelPruning(Strategy):
+    scores_pairs = shrinks = True
+
+    def __init__(self, analysis: Analysis, options: Options, limits: Mapping[str, float]) -> None:
+        self._analysis, self._found, self._options = analysis, analysis.channels, options
+        model, example = analysis.model, analysis.example
+        self.graph = graph = self._found.graph
+        if not graph.groups:
+            reasons = "".join(f"\n  {entry.name}: {entry.reason}" for entry in self._found.protected[:8])
+            raise ValueError(f"The model has no channels that can be pruned.{reasons}")
+        self.layers = [
+            Layer(name, graph.shapes[name], use.groups, use.transposed)
+            for name, use in graph.weights.items()
+            if (name, 0) in graph.units_on or (name, 1) in graph.units_on
+        ]
+        parameters = parameter_counts(model, example.outside)
+        self._macs = TensorCost(graph, self._found.macs, {name: use.macs for name, use in graph.weights.items()})
+        self._params = TensorCost(graph, sum(parameters.values()), parameters)
+        self._channels = ChannelCount(graph)
+        costs: dict[str, Cost] = {"keep_params": self._params, "sparsity": self._channels}
+        self._cost = costs.get(options.target[0], self._macs)
+        self._steps = self._coarsest_steps(limits)
+        # For the way to the target. Losing 8 of 16 channels at once can set off a spike that training never mends.
+        self._fine_steps = WidthSteps(graph, 1, options.min_channels, limits)
+        # Where all groups are cut alike, the final widths don't depend on any score.
+        self._even_widths = Allocator(self._steps, self._cost, graph.sizes, self._steps.minimum).evenly(
+            self._budget(1.0)
+        )
+        self._scorer, self._ranking = UnitScorer(graph, self.layers), Ranking(graph)
+        self._layout = ChannelMasks(graph)
+        self.masked = self._layout.names
+        self.keep = np.ones(graph.sizes.sum(), dtype=bool)
+        self._final: dict[str, Any] | None = None  # for speedup: "kept" units in each group, and the measured "speedup"
+        self._flat = self._layout.flat(self.keep)
+        self._views = self._layout.views(self._flat)
+
+    def _coarsest_steps(self, limits: Mapping[str, float]) -> WidthSteps:
+        options = self._options
+        for round_to in [options.round_to] if options.round_to else DEFAULT_ROUNDINGS:
+            steps = WidthSteps(self.graph, round_to, options.min_channels, limits)
+            lowest = self._cost.total(steps.minimum) / self._cost.total(self.graph.sizes)
+            if options.speedup or lowest <= options.fraction_kept * ROUNDING:
+                return steps
+        whole = [entry.name for entry in self._found.protected]
+        listed = ", ".join(whole[:5]) + ", …" * (len(whole) > 5)
+        raise options.unreachable(
+            lowest,
+            f"That is with min_channels={options.min_channels}, round_to={round_to}, max_sparsity="
+            f"{options.max_sparsity} and {len(whole)} protected widths ({listed}).",
+        )
+
+    @property
+    def kept(self) -> np.ndarray:
+        """Units left in each group."""
+        return np.add.reduceat(self.keep, self.graph.sizes.cumsum() - self.graph.sizes, dtype=np.int64)
+
+    def reduce(self, values: Sequence[Tensor]) -> Tensor:
+        return self._scorer.reduce(values)
+
+    def _scores(self, criterion: Criterion, inputs: ScoringInputs) -> np.ndarray:
+        return criterion.of_units(self._scorer, inputs, self._scorer.l1(inputs), self.keep)
+
+    def removal_order(self, criterion: Criterion, inputs: ScoringInputs) -> np.ndarray:
+        return self._ranking.order(self._scores(criterion, inputs), self.keep)
+
+    @property
+    def awaits_timing(self) -> bool:
+        return bool(self._options.speedup) and self._final is None
+
+    def time_ahead(self, inputs: ScoringInputs) -> None:
+        self._time(Lamp(), self._scores(Lamp(), inputs))
+
+    def forget_target(self) -> None:
+        self._final = None
+
+    def _time(self, criterion: Criterion, scores: np.ndarray) -> None:
+        graph, steps, scores = self.graph, self._steps, np.abs(scores)
+        # Only calibration tells what a group is worth beside another. Without it, each counts the same.
+        criterion = criterion if criterion.needs_calibration else Lamp()
+        losses = step_losses(graph, steps, criterion, scores, self.keep, self._ranking.order(scores, self.keep))
+        model, example = self._analysis.model, self._analysis.example
+        kept, speedup = plan_widths(model, example, graph, steps, steps.rising(losses), self._options)
+        self._final = {"kept": kept.tolist(), "speedup": float(speedup)}
+
+    def select(self, progress: float, criterion: Criterion, inputs: ScoringInputs) -> None:
+        scores = self._scores(criterion, inputs)
+        order = self._ranking.order(scores, self.keep)
+        if self._options.speedup:
+            if self._final is None:
+                self._time(criterion, scores)
+            assert self._final is not None
+            kept = np.minimum(self.kept, self._fine_steps.part_way(np.array(self._final["kept"]), progress))
+        else:
+            kept = self._within_budget(1.0, criterion, scores, order, self._steps.minimum)
+            if progress < 1:  # masks only grow, so a detour now could rule out the widths that land on the target
+                kept = self._within_budget(progress, criterion, scores, order, kept)
+        self._set_keep(self._ranking.highest(order, kept))
+
+    def _budget(self, progress: float) -> float:
+        return self._cost.total(self.graph.sizes) * (1 - progress * (1 - self._options.fraction_kept))
+
+    def _within_budget(
+        self, progress: float, criterion: Criterion, scores: np.ndarray, order: np.ndarray, floor: np.ndarray
+    ) -> np.ndarray:
+        by_layer = (self._options.scope or ("global" if criterion.estimates_loss else "layer")) == "layer"
+        if by_layer and progress == 1 and (self._even_widths <= self.kept).all():
+            return self._even_widths
+        steps = self._steps if progress == 1 else self._fine_steps
+        allocator, budget = Allocator(steps, self._cost, steps.at_most(self.kept), floor), self._budget(progress)
+        if by_layer:
+            return allocator.evenly(budget)
+        losses = steps.rising(step_losses(self.graph, steps, criterion, scores, self.keep, order))
+        return (allocator.by_loss if criterion.estimates_loss else allocator.in_order)(budget, losses)
+
+    def _set_keep(self, keep: np.ndarray) -> None:
+        self.keep = keep
+        self._flat.copy_(self._layout.flat(keep))
+
+    def masks(self, device: torch.device) -> list[Tensor]:
+        if self._flat.device != device:
+            self._flat = self._flat.to(device)
+            self._views = self._layout.views(self._flat)
+        return self._views
+
+    def plan(self) -> Plan:
+        return slicing(self.graph, self.keep, self._analysis.model)
+
+    def check_shrink(self, model: nn.Module) -> None:
+        fault = shrink_fault(model, self.graph, self.keep, self._analysis.example, self._found.training)
+        if fault:
+            raise RuntimeError(
+                f"The shrunk model would not equal the masked one: {fault}. Nothing was shrunk. "
+                "Add the layers that feed this place to `ignore`."
+            )
+
+    def totals(self) -> dict[str, Any]:
+        widths = {"dense": self.graph.sizes, "kept": self.kept, "minimum": self._steps.minimum}
+        return {
+            "sparsity": 1 - self._channels.total(widths["kept"]) / self._channels.total(widths["dense"]),
+            "macs": {key: round(self._macs.total(kept)) for key, kept in widths.items()},
+            "params": {key: round(self._params.total(kept)) for key, kept in widths.items()},
+            "speedup": self._final and self._final["speedup"],
+        }
+
+    def details(self) -> dict[str, Any]:
+        graph, sizes, kept = self.graph, self.graph.sizes, self.kept
+        macs, params = (cost.marginal(sizes) * sizes / cost.total(sizes) for cost in (self._macs, self._params))
+        groups = [
+            {
+                "name": group.name,
+                "layers": list(group.layers),
+                "width": group.width,
+                "kept": int(kept[index]) * group.channels_per_unit,
+                "minimum": int(self._steps.minimum[index]) * group.channels_per_unit,
+                "macs_share": float(macs[index]),
+                "params_share": float(params[index]),
+            }
+            for index, group in enumerate(graph.groups)
+        ]
+        stays, layers = np.append(self.keep, True), []
+        for name in graph.weights:
+            shape = graph.shapes[name]
+            left = [int(stays[graph.units_on.get((name, a), [FIXED] * size)].sum()) for a, size in enumerate(shape)]
+            sparsity = 1 - math.prod(left) / math.prod(shape)
+            layers.append({"name": layer_name(name), "shape": list(shape), "kept_shape": left, "sparsity": sparsity})
+        protected = [asdict(entry) | {"layers": list(entry.layers)} for entry in self._found.protected]
+        return {"groups": groups, "layers": layers, "protected": protected}
+
+    def _widths(self) -> dict[str, int]:
+        return {group.name: len(group.units) for group in self.graph.groups}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"groups": self._widths(), "keep": torch.from_numpy(self.keep.copy()), "plan": self._final}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved = dict(zip(state["groups"], state["keep"].cpu().split(list(state["groups"].values()))))
+        widths = self._widths()
+        if lost := [name for name, keep in saved.items() if widths.get(name) != len(keep) and not keep.all()]:
+            raise ValueError(
+                f"The saved state has pruned {', '.join(lost[:5])}, which must now stay whole. "
+                "Use the `ignore` list and the model that it was saved with."
+            )
+        whole = {name: torch.ones(size, dtype=torch.bool) for name, size in widths.items()}
+        keep = [saved[name] if len(saved.get(name, ())) == size else whole[name] for name, size in widths.items()]
+        self._set_keep(torch.cat(keep).numpy())
+        self._final = state["plan"] if list(saved) == list(widths) else None

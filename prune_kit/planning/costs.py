@@ -1,0 +1,80 @@
+"""What a model costs as a function of how many units each group keeps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+from torch import nn
+
+from prune_kit.graph.groups import Graph
+from prune_kit.model.naming import is_within, plain_name
+
+
+class Cost(Protocol):
+    def total(self, kept: np.ndarray) -> float: ...
+
+    def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
+        """What a unit saves on each step of a group from `upper` to `lower`, while the other groups stay at `kept`."""
+        ...
+
+
+class TensorCost:
+    """A cost made of terms that each scale with the size of one tensor, as MACs and parameters do.
+
+    A weight's size is the product of its two widths, so coupled inputs and outputs are counted exactly.
+    """
+
+    def __init__(self, graph: Graph, dense: float, terms: Mapping[str, float]) -> None:
+        axes = [axis for axis in graph.axes if terms.get(axis.tensor)]
+        term_of = {name: index for index, name in enumerate(dict.fromkeys(axis.tensor for axis in axes))}
+        self._sizes = graph.sizes
+        self._terms = np.array([terms[name] for name in term_of], dtype=np.float64)
+        self._fixed = dense - self._terms.sum()
+        self._term_of_axis = np.array([term_of[axis.tensor] for axis in axes], dtype=np.int64)
+        shares = [
+            (index, group, positions / len(axis.units))
+            for index, axis in enumerate(axes)
+            for group, positions in graph.positions_per_unit(axis).items()
+        ]
+        table = np.array(shares).reshape(-1, 3)
+        self._axis, self._group, self._share = table[:, 0].astype(np.int64), table[:, 1].astype(np.int64), table[:, 2]
+
+    def _evaluate(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The fraction left of each axis, and the cost of each term."""
+        left = 1 - np.bincount(self._axis, self._share * (self._sizes - kept)[self._group])
+        terms = self._terms.copy()
+        np.multiply.at(terms, self._term_of_axis, left)
+        return left, terms
+
+    def total(self, kept: np.ndarray) -> float:
+        return float(self._fixed + self._evaluate(kept)[1].sum())
+
+    def marginal(self, kept: np.ndarray) -> np.ndarray:
+        """What one more unit costs in each group."""
+        left, terms = self._evaluate(kept)
+        per_axis = terms[self._term_of_axis] / left
+        return np.bincount(self._group, per_axis[self._axis] * self._share, len(self._sizes))
+
+    def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
+        return self.marginal(kept)[groups]
+
+
+class ChannelCount:
+    """The number of channels in the groups that can be pruned."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._per_unit = np.array([group.channels_per_unit for group in graph.groups], dtype=np.float64)
+
+    def total(self, kept: np.ndarray) -> float:
+        return float(self._per_unit @ kept)
+
+    def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
+        return self._per_unit[groups]
+
+
+def parameter_counts(model: nn.Module, outside: tuple[str, ...]) -> dict[str, int]:
+    counts = {plain_name(name): math.prod(parameter.shape) for name, parameter in model.named_parameters()}
+    return {name: count for name, count in counts.items() if not is_within(name, outside)}

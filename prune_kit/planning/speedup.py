@@ -1,0 +1,185 @@
+"""Predict widths for a speed-up, time the real shrunk model, and correct until the target is met."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from prune_kit.compat.extras import require
+from prune_kit.graph.groups import Graph
+from prune_kit.latency.model import LatencyModel, fit_to_totals
+from prune_kit.latency.probes import time_ops
+from prune_kit.latency.runtimes import Clock, clock, compare
+from prune_kit.latency.variants import Variants
+from prune_kit.latency.workload import Workload
+from prune_kit.model.copying import device_of
+from prune_kit.model.example import Example
+from prune_kit.model.modes import sandbox
+from prune_kit.options import Options
+from prune_kit.planning.allocation import Allocator
+from prune_kit.planning.widths import WidthSteps
+
+# As multiples of the target. Aiming above it leaves room for the noise in someone else's timing.
+LOWEST, AIM, HIGHEST = 1.01, 1.03, 1.055
+STILL_CLOSE = 1.09
+FLAT = 0.97  # of the narrowest model's speed: no different from it
+# Trials, after which a result that is merely close will do; and after which any that meets the target will.
+PATIENT_TRIALS, MOST_TRIALS = 5, 12
+PATIENT_BUILDS = 2  # for runtimes that compile or export each model
+MOST_WAITING_SECONDS = 20.0  # for slow spells of the host to pass, in one plan
+# The share of each width that a probe keeps, and the alignment that it looks for near there.
+PROBES = ((0.87, 8), (0.75, 64), (0.68, 16), (0.58, 1), (0.5, 64), (0.42, 32), (0.33, 8), (0.24, 32), (0.13, 16))
+NEAR = 0.07
+OP_BY_OP = ("eager", "cuda_graph")  # runtimes that fuse nothing
+
+
+class Trial(NamedTuple):
+    kept: np.ndarray
+    speedup: float
+
+
+def plan_widths(
+    model: nn.Module, example: Example, graph: Graph, steps: WidthSteps, losses: np.ndarray, options: Options
+) -> tuple[np.ndarray, float]:
+    """The units that each group keeps, and the speed-up that was measured with them."""
+    runtime = options.runtime
+    if runtime == "onnxruntime":
+        require("onnx", "runtime='onnxruntime'")
+    with (
+        torch.inference_mode(False),  # its tensors don't say when an op has written to them
+        sandbox(device_of(model)),
+        torch.compiler.set_stance("force_eager" if runtime in OP_BY_OP else "default"),
+    ):
+        variants = Variants(model, example, graph, on_cpu=runtime == "onnxruntime")
+        return _Search(variants, graph, steps, losses, options).run()
+
+
+class _Search:
+    """Closes in on the target from a `slow` trial and a `fast` one. The next lies between them in every group."""
+
+    def __init__(
+        self, variants: Variants, graph: Graph, steps: WidthSteps, losses: np.ndarray, options: Options
+    ) -> None:
+        self._variants, self._sizes, self._steps, self._losses = variants, graph.sizes, steps, losses
+        self._target, self._runtime = options.target[1], options.runtime
+        self._dense, self._dense_seconds = clock(self._runtime, variants, variants.dense), math.nan
+        self._trials = [Trial(graph.sizes, 1.0)]
+        # What is left of the narrowest model's time is the host's launches, and the ops that no width changes.
+        self._narrowest, self._waited = self._clock(steps.minimum), 0.0
+        self._floor = self._time(steps.minimum, self._narrowest, lambda speedup: speedup < 1.2 * self._target)
+        if self._floor.speedup < self._target:
+            raise _out_of_reach(options, graph, self._floor.speedup, self._dense_seconds)
+        self._aim = min(AIM * self._target, (self._target + self._floor.speedup) / 2)
+
+        self._workload, probes = Workload(variants.dense, variants.example, graph), probe_widths(graph, steps)
+        self._per_op: LatencyModel | None = None
+        if callable(self._runtime):  # its device may be anything, so how this one runs each op says nothing
+            for kept in tqdm(probes[1:], "Timing probes", unit="model", leave=False, disable=None):
+                self._time(kept, self._clock(kept), lambda _: False)
+        else:
+            eager = time_ops(variants, self._workload, probes)
+            self._per_op = eager if self._runtime in OP_BY_OP else eager.fused()
+
+    def run(self) -> Trial:
+        target, slow, fast = self._target, self._trials[0], self._floor
+        lowest = min(LOWEST * target, (target + self._aim) / 2)
+        patience = PATIENT_BUILDS if self._runtime in ("compile", "onnxruntime") else PATIENT_TRIALS
+        widest = fast  # of those that meet the target
+        for count in tqdm(range(1, MOST_TRIALS + 1), f"Trying for {target:g}×", leave=False, disable=None):
+            if (kept := self._propose(slow, fast)) is None:
+                # One coarse step jumps over the target. Take it, and give the other groups their channels back.
+                kept = np.where(slow.kept == fast.kept, self._sizes, fast.kept)
+                if np.array_equal(kept, fast.kept) or slow.speedup >= target:
+                    break
+            narrow = partial(self._outside_slow_spells, self._clock(kept))
+            trial = self._time(kept, narrow, lambda speedup: 0.9 < speedup / self._aim < 1.1)
+            # On the floor, a much wider model may be just as fast.
+            if lowest <= trial.speedup <= HIGHEST * target and not self._on_floor(trial):
+                return trial
+            slow, fast = (trial, fast) if trial.speedup < lowest else (slow, trial)
+            if not (slow.kept >= fast.kept).all():
+                slow = self._trials[0]
+            if trial.speedup >= target and trial.kept.sum() > widest.kept.sum():
+                widest = trial
+            if count >= patience and widest.speedup <= STILL_CLOSE * target and not self._on_floor(widest):
+                break
+        return widest
+
+    def _on_floor(self, trial: Trial) -> bool:
+        return trial.speedup > FLAT * self._floor.speedup
+
+    def _propose(self, slow: Trial, fast: Trial) -> np.ndarray | None:
+        widths, speedups = zip(*self._trials)
+        latency = self._per_op or fit_to_totals(self._workload, widths, self._dense_seconds / np.array(speedups))
+        room = latency.saved(slow.kept, fast.kept)
+        # Predicted seconds for the whole of the dense time, going by the timings on either side.
+        scale = room / max(1 / slow.speedup - 1 / fast.speedup, 1e-9)
+        needed = 1 / slow.speedup - 1 / self._aim
+        if self._on_floor(fast):
+            # Narrowing hides behind the launches there, so `fast` says little about the way down to it.
+            if slow.speedup > math.sqrt(self._aim):
+                scale = min(scale, latency.saved(self._sizes, slow.kept) / (1 - 1 / slow.speedup))
+            elif slow is self._trials[0]:
+                scale = min(scale, self._dense_seconds)
+            if fast is not self._floor:
+                scale = min(scale, room / 2 / needed)
+        slack = scale * (AIM - LOWEST) / self._aim / 2
+        steps, wide, narrow = self._steps, slow.kept, fast.kept
+        allocator = Allocator(steps, latency, wide, narrow, slack / max(latency.total(self._sizes), 1e-30))
+        kept = allocator.by_loss(latency.total(wide) - scale * needed, self._losses) if room > 0 else wide
+        if not (np.array_equal(kept, wide) or np.array_equal(kept, narrow)):
+            return kept
+        # The model sees no step in between, but the timings do.
+        between = np.flatnonzero((steps.upper <= wide[steps.group]) & steps.down_to(narrow))
+        taken = between[np.argsort(steps.evenly()[between], kind="stable")[: len(between) // 2]]
+        return np.minimum(wide, steps.after(taken)) if len(taken) else None
+
+    def _clock(self, kept: np.ndarray) -> Clock:
+        return clock(self._runtime, self._variants, self._variants.narrowed(kept))
+
+    def _outside_slow_spells(self, narrow: Clock) -> float:
+        """While even the narrowest model misses the target, a miss is the host's doing, which no width mends."""
+        allowed = self._dense_seconds / self._target
+        while True:
+            start, seconds = time.monotonic(), narrow()
+            is_patient = self._runtime == "eager" and self._waited < MOST_WAITING_SECONDS
+            if seconds <= allowed or not is_patient or self._narrowest() <= allowed:
+                return seconds
+            self._waited += time.monotonic() - start
+
+    def _time(self, kept: np.ndarray, narrow: Clock, precise: Callable[[float], bool]) -> Trial:
+        speedup, self._dense_seconds = compare(self._dense, narrow, precise)
+        self._trials.append(Trial(kept, speedup))
+        return self._trials[-1]
+
+
+def _out_of_reach(options: Options, graph: Graph, reachable: float, dense_seconds: float) -> ValueError:
+    dense = 1e3 * dense_seconds
+    return ValueError(
+        f"speedup={options.speedup} is out of reach: the furthest reachable is "
+        f"speedup={math.floor(100 * reachable) / 100:.2f}. With every width at its minimum (min_channels="
+        f"{options.min_channels}, max_sparsity={options.max_sparsity}, {len(graph.protected)} protected widths), "
+        f"a forward still takes {dense / reachable:.3g} ms of the dense {dense:.3g} ms. "
+        "A small batch, or a light model on a fast GPU, is bound by launching ops, whatever their width: give the "
+        "batch and the runtime that you deploy with, such as runtime='cuda_graph'."
+    )
+
+
+def probe_widths(graph: Graph, steps: WidthSteps) -> list[np.ndarray]:
+    """Dense first. Groups of one size get one width, so that repeated layers are timed once."""
+    probes = np.tile(graph.sizes, (1 + len(PROBES), 1))
+    for index, group in enumerate(graph.groups):
+        units = np.append(steps.sizes[index], steps.lower[steps.group == index])
+        alignments = np.gcd(units * group.channels_per_unit, 64)
+        for kept, (share, alignment) in zip(probes[1:], PROBES):
+            distance = np.abs(units / units[0] - share)
+            kept[index] = units[np.argmin(distance + NEAR * (alignments != alignment))]
+    return [np.array(kept) for kept in dict.fromkeys(map(tuple, probes))]

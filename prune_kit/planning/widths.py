@@ -1,0 +1,71 @@
+"""The widths that each group may take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+
+from prune_kit.graph.groups import Graph
+from prune_kit.model.naming import layer_name
+
+ROUNDING = 1 + 1e-12
+
+
+class WidthSteps:
+    """The widths that each group may take, as steps from `upper` down to `lower` units.
+
+    A group's steps are next to each other in the arrays, widest first.
+    """
+
+    def __init__(self, graph: Graph, round_to: int, min_channels: int, max_sparsity: Mapping[str, float]) -> None:
+        self.sizes = graph.sizes
+        per_unit = np.zeros_like(self.sizes)
+        for axis in graph.axes:
+            if axis.tensor in graph.weights:
+                for index, positions in graph.positions_per_unit(axis).items():
+                    per_unit[index] = math.gcd(per_unit[index], positions)
+        limits = {layer_name(name): limit for name, limit in max_sparsity.items()}
+        steps = []
+        self.minimum = self.sizes.copy()
+        for index, group in enumerate(graph.groups):
+            size, stride = len(group.units), round_to // math.gcd(round_to, per_unit[index])
+            limit = min(limits.get(layer, 1.0) for layer in group.layers)
+            fewest = max(math.ceil(min_channels / group.channels_per_unit), size - math.floor(size * limit * ROUNDING))
+            rungs = [size, *range((size - 1) // stride * stride, fewest - 1, -stride)]
+            steps += [(index, upper, lower) for upper, lower in pairwise(rungs)]
+            self.minimum[index] = rungs[-1]
+        self.group, self.upper, self.lower = np.array(steps, dtype=np.int64).reshape(-1, 3).T
+
+    def evenly(self, floor: np.ndarray | int = 0) -> np.ndarray:
+        """An order of steps in which all groups close the same share of their distance to `floor`."""
+        return (self.sizes[self.group] - (self.upper + self.lower) / 2) / np.maximum(self.sizes - floor, 1)[self.group]
+
+    def part_way(self, final: np.ndarray, progress: float) -> np.ndarray:
+        """The allowed widths nearest to `progress` of the way down to `final`."""
+        return final if progress >= 1 else self.after(self.down_to(final) & (self.evenly(final) <= progress))
+
+    def after(self, steps: np.ndarray) -> np.ndarray:
+        """The widths once the chosen steps have been taken."""
+        kept = self.sizes.copy()
+        np.minimum.at(kept, self.group[steps], self.lower[steps])
+        return kept
+
+    def down_to(self, floor: np.ndarray) -> np.ndarray:
+        """Which steps stay at or above `floor`."""
+        return self.lower >= floor[self.group]
+
+    def at_least(self, units: np.ndarray) -> np.ndarray:
+        """The narrowest allowed widths that are no less than `units`."""
+        return self.after(self.down_to(units))
+
+    def at_most(self, units: np.ndarray) -> np.ndarray:
+        """The widest allowed widths that are no more than `units`."""
+        return np.minimum(self.after(self.upper > units[self.group]), units)
+
+    def rising(self, priority: np.ndarray) -> np.ndarray:
+        """Undo any dips that rounding left along a group's steps."""
+        runs = np.split(priority, np.flatnonzero(np.diff(self.group)) + 1)
+        return np.concatenate([np.maximum.accumulate(run) for run in runs])

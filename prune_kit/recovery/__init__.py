@@ -1,0 +1,1 @@
+"""Calibration data, the refit, and distillation."""

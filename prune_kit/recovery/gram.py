@@ -1,0 +1,54 @@
+"""Gram matrices of a layer's patches, summed chunk by chunk so that memory does not grow with the data."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from prune_kit.model.layers import Layer
+
+# A Gram matrix has the square of this many entries. Wider layers go by L1, and are not refitted.
+MOST_INPUTS = 10_000
+DAMPING = 1e-4
+# With few rows for each unknown, a fit follows noise. This much more damping applies at one row each.
+SCARCITY_DAMPING = 0.1
+
+
+def has_gram(layer: Layer) -> bool:
+    return not layer.transposed and math.prod(layer.shape[1:]) <= MOST_INPUTS
+
+
+class Gram:
+    """XᵀX for each group of a layer, and XᵀE for targets E where they are given."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.inputs: Tensor = torch.zeros(())
+        self.targets: Tensor = torch.zeros(())
+
+    def add(self, patches: Tensor, targets: Tensor | None = None) -> None:
+        self.inputs = _accumulate(self.inputs, patches, patches)
+        if targets is not None:
+            self.targets = _accumulate(self.targets, targets, patches)
+        self.rows += patches.shape[2]
+
+    def damping(self, layer: str) -> Tensor:
+        """What to add to the diagonal: positive even for dead channels, so that the matrix is never singular."""
+        if not (self.inputs.isfinite().all() and self.targets.isfinite().all()):
+            raise ValueError(
+                f"Layer {layer!r} meets NaN or infinite values on the calibration data. Nothing was pruned."
+            )
+        diagonal = self.inputs.diagonal(dim1=1, dim2=2)
+        strength = DAMPING + SCARCITY_DAMPING * min(diagonal.shape[1] / self.rows, 2) ** 2
+        damping = strength * (diagonal + 0.1 * diagonal.mean()) + 1e-12
+        # Over millions of nearly equal rows, rounding can outgrow that, and leave a negative eigenvalue.
+        while torch.linalg.cholesky_ex(self.inputs + torch.diag_embed(damping / 2))[1].any():
+            damping = damping * 4
+        return damping
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    with torch.autocast(left.device.type, enabled=False):
+        return left @ right.mT if total.ndim == 0 else total.baddbmm_(left, right.mT)

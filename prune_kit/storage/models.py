@@ -1,0 +1,196 @@
+"""Saving a pruned model, and loading one from such a file or from a Lightning checkpoint."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prune_kit.compat.pytorch import Conv
+from prune_kit.model.copying import Model, plain_copy
+from prune_kit.model.errors import first_line
+from prune_kit.model.naming import named_modules, named_tensors, plain_name, relative_name
+from prune_kit.storage.atomic import atomic_write
+from prune_kit.storage.sharded import read_weights
+from prune_kit.surgery.edits import Replace, TensorEdit
+from prune_kit.surgery.modules import dense_keys
+from prune_kit.surgery.plan import Plan, module_edits
+from prune_kit.surgery.tensors import dense_shapes, laid_out_like, replace_tensors
+
+FORMAT_VERSION = 2  # the newest. A file gets the oldest format that can hold it.
+CALLBACK_KEY = "PruningCallback"
+
+
+def check_format(state: Mapping[str, Any], source: str) -> None:
+    version = state.get("format_version")
+    if not isinstance(version, int):
+        raise ValueError(f"{source} was not written by prune_kit: it has no format version.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{source} has format version {version}, which is newer than the {FORMAT_VERSION} that this prune_kit "
+            "reads. Upgrade prune-kit."
+        )
+
+
+def saved_state(model: nn.Module) -> dict[str, Any]:
+    """What `save` writes. docs/files.md describes it."""
+    state = {plain_name(name): value for name, value in model.state_dict().items()}
+    tensors, edits = named_tensors(model), module_edits(model)
+    return {
+        "format_version": edits.format_version,
+        **({"edits": edits.state_dict()["edits"]} if edits.edits else {}),
+        "state_dict": state,
+        # Buffers that state_dict leaves out are cut with their channels too, so they can't be rebuilt.
+        "other_buffers": {
+            name: tensors[name]
+            for name, shape in dense_shapes(model).items()
+            if name not in state and shape != tensors[name].shape
+        },
+        "dense_shapes": {name: list(shape) for name, shape in dense_shapes(model).items()},
+        "groups": {name: module.groups for name, module in named_modules(model).items() if isinstance(module, Conv)},
+    }
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a model, pruned or not, so that `load` can rebuild it. A failed write leaves any older file in place."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"save takes the model first and then the path; got a {type(model).__name__} first.")
+    with atomic_write(path) as temporary:
+        torch.save(saved_state(model), temporary)
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The contents of a file, without running any code from it."""
+    source = Path(path).expanduser()
+    is_sharded = (source / "meta.pt").is_file()
+    with (source / "meta.pt" if is_sharded else source).open("rb") as file:
+        try:
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged file fails in the zip reader or the unpickler, in many ways
+            if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
+                found = str(error).partition("Unsupported global: GLOBAL ")[2].split()[0]
+                raise ValueError(
+                    f"{path} holds a Python object ({found}), and prune_kit loads only tensors and plain values. "
+                    "If you trust the file, allow that class with torch.serialization.safe_globals."
+                ) from error
+            raise ValueError(f"{path} is truncated, damaged or no PyTorch file.") from error
+    if is_sharded:
+        return contents | {"state_dict": read_weights(source)}
+    if isinstance(contents, dict) and contents and all(isinstance(value, Tensor) for value in contents.values()):
+        return _at_full_size(contents)
+    if not isinstance(contents, dict) or "state_dict" not in contents:
+        raise ValueError(f"{path} is neither a file from prune_kit.save, a Lightning checkpoint nor a state_dict.")
+    return contents
+
+
+def _at_full_size(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """A state_dict as `save` would have written it for a model that was never shrunk."""
+    state = {plain_name(name): value for name, value in state_dict.items()}
+    shapes = {name: list(value.shape) for name, value in state.items() if isinstance(value, Tensor)}
+    empty: dict[str, Any] = {"other_buffers": {}, "groups": {}}
+    return empty | {"format_version": 1, "state_dict": state, "dense_shapes": shapes}
+
+
+def load(model: Model, path: str | os.PathLike[str]) -> Model:
+    """Turn a freshly built full-size `model` into the pruned one in `path`, and return it.
+
+    `path` is a file from `save`, a Lightning checkpoint or a full-size state_dict. `model` is the LightningModule or
+    the network inside it. On any error, `model` stays as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"load takes a freshly built model first and then the path; got a {type(model).__name__} first."
+        )
+    contents = read(path)
+    if "pytorch-lightning_version" in contents:
+        saved, plan, network = _from_lightning(contents, str(path))
+    else:
+        check_format(contents, str(path))
+        saved, plan, network = contents, Plan.from_state(contents), ""
+    removed = [f"{edit.name}.{key}" for edit in plan.edits if isinstance(edit, Replace) for key in edit.keys]
+    keys = dict.fromkeys([*saved["state_dict"], *removed])
+
+    # One of the two may be the network and the other a module around it.
+    own = dense_keys(model)
+    target: nn.Module = model
+    prefix = _prefix_of(own, keys, network)
+    if prefix is None and (inside := _prefix_of(keys, own, None)) is not None:
+        target, prefix = named_modules(model)[inside.removesuffix(".")], ""
+    if prefix is None:
+        odd = sorted(set(own) - set(keys)) or sorted(set(keys) - set(own))
+        side = "the file" if odd[0] in own else "the model"
+        raise ValueError(f"{path} holds another architecture: {side} has no {odd[0]} ({len(odd)} such tensors).")
+    under = {key: _under(prefix, saved[key]) for key in ("state_dict", "other_buffers", "dense_shapes")}
+    plan = plan.renamed(partial(relative_name, parent=prefix.removesuffix(".")))
+    if plan.format_version > 1:  # edits of modules can't all be checked ahead, so a copy takes them first
+        try:
+            _fill(plain_copy(target), under, plan, str(path))
+        except (KeyError, RuntimeError) as error:
+            raise ValueError(f"{path} holds another architecture: {first_line(error)}") from error
+    _fill(target, under, plan, str(path))
+    return model
+
+
+def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str, Any], Plan, str]:
+    """The checkpoint as `save` would have written its shrunk model, its plan, and the pruned network's prefix."""
+    saved = _at_full_size(checkpoint["state_dict"])
+    state, shapes = saved["state_dict"], saved["dense_shapes"]
+    callback = checkpoint.get("callbacks", {}).get(CALLBACK_KEY) or {}
+    plan, prefix = Plan(), ""
+    if callback:
+        check_format(callback, path)
+    if pruner := callback.get("pruner"):
+        check_format(pruner, path)
+        prefix = f"{callback['module']}.".removeprefix(".")
+        plan = Plan.from_state(pruner["cuts"]).renamed(lambda name: (prefix + name).removesuffix("."))
+        shapes |= {prefix + name: shape for name, shape in pruner["dense_shapes"].items()}
+        if not pruner["shrunk"]:
+            state |= {name: plan.edited(name, state[name]) for name in plan.tensor_edits if name in state}
+    return saved, plan, prefix
+
+
+def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in named.items() if f"{name}.".startswith(prefix)}
+
+
+def _prefix_of(inner: Collection[str], outer: Collection[str], preferred: str | None) -> str | None:
+    """The prefix under which `outer` has exactly the names in `inner`."""
+    wanted, first = set(inner), next(iter(inner), "")
+    candidates = [name.removesuffix(first) for name in outer if f".{name}".endswith(f".{first}")]
+    found = [prefix for prefix in candidates if _under(prefix, dict.fromkeys(outer)).keys() == wanted]
+    if len(found) > 1 and preferred not in found:
+        raise ValueError(f"The network fits in several places ({', '.join(found)}). Load onto the whole module.")
+    return preferred if preferred in found else next(iter(found), None)
+
+
+def _fill(model: nn.Module, saved: Mapping[str, Any], plan: Plan, path: str) -> None:
+    """Check everything, then resize and load."""
+    tensors, full = named_tensors(model), dense_shapes(model)
+    values = saved["state_dict"] | saved["other_buffers"]
+    values |= {
+        name: plan.edited(name, tensors[name]) for name in plan.tensor_edits if name not in values and name in tensors
+    }
+    resized = {}
+    for name in filter(values.__contains__, tensors):
+        if (shape := tuple(saved["dense_shapes"].get(name, full[name]))) != full[name]:
+            raise ValueError(
+                f"{path} holds another architecture: before pruning, its {name} had shape {list(shape)}, "
+                f"and the model's has {list(full[name])}."
+            )
+        if not isinstance(values[name], Tensor):
+            raise ValueError(f"{path} is damaged: its {name} is no tensor.")
+        if values[name].shape != tensors[name].shape:
+            resized[name] = laid_out_like(tensors[name], values[name].to(tensors[name]))
+    modules = named_modules(model)
+    groups = {name: count for name, count in plan.groups.items() if isinstance(modules.get(name), Conv)}
+    replace_tensors(model, resized, groups)
+    Plan(tuple(edit for edit in plan.edits if not isinstance(edit, TensorEdit))).apply(model)
+    state = model.state_dict()  # for its own names, and the versions that it carries
+    state.update({name: saved["state_dict"][plain_name(name)] for name in state})
+    model.load_state_dict(state)

@@ -1,0 +1,1 @@
+"""The Plan: its edits, its masks, and the check that the two agree."""

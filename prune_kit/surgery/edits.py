@@ -1,0 +1,119 @@
+"""The kinds of edit that a Plan is made of. Each names a tensor or a module, and holds only plain values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from prune_kit.compat.pytorch import forgo_fused_encoder, own_children, pre_hooks
+from prune_kit.model.naming import is_within, named_modules
+from prune_kit.surgery.modules import Removed, ResizeInput
+
+# A module whose attribute was set remembers the first value, so that `save` can tell which were.
+DENSE_ATTRIBUTES = "_unpruned_attributes"
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Keep the positions `kept[axis]` of a tensor."""
+
+    name: str
+    kept: dict[int, Tensor]
+
+    def edited(self, values: Tensor) -> Tensor:
+        for axis, positions in self.kept.items():
+            if values.shape[axis] > 1:  # a factored second moment has already summed some axes away
+                values = values.index_select(axis, positions.to(values.device))
+        return values
+
+
+@dataclass(frozen=True)
+class Resample:
+    """Bring a table of positions from the grid `before` to the grid `after`.
+
+    The grid lies along `axis` and the next, or if `prefix` is given, flat along `axis` after that many other tokens.
+    """
+
+    name: str
+    axis: int
+    prefix: int | None
+    before: tuple[int, int]
+    after: tuple[int, int]
+
+    def edited(self, values: Tensor) -> Tensor:
+        if self.prefix is None:
+            return self._on_grid(values) if values.shape[self.axis :][:2] == self.before else values
+        if values.shape[self.axis] != self.prefix + math.prod(self.before):  # done already, or summed away
+            return values
+        if not values.is_floating_point():  # the numbers of the positions
+            return values.narrow(self.axis, 0, self.prefix + math.prod(self.after))
+        others, grid = values.tensor_split([self.prefix], self.axis)
+        grid = self._on_grid(grid.unflatten(self.axis, self.before)).flatten(self.axis, self.axis + 1)
+        return torch.cat([others, grid], self.axis)
+
+    def _on_grid(self, values: Tensor) -> Tensor:
+        planes = values.movedim((self.axis, self.axis + 1), (-2, -1))
+        small = F.interpolate(planes.reshape(1, -1, *self.before).float(), self.after, mode="bicubic")
+        # Bicubic overshoots, and an optimizer's second moment must not turn negative.
+        small = small.to(values.dtype).clamp(values.min(), values.max())
+        return small.view(*planes.shape[:-2], *self.after).movedim((-2, -1), (self.axis, self.axis + 1))
+
+
+@dataclass(frozen=True)
+class SetAttribute:
+    """Set a module's plain number, or tuple or list of numbers, such as `num_heads`."""
+
+    name: str
+    attribute: str
+    value: int | Sequence[int]
+
+    def apply(self, model: nn.Module) -> None:
+        own = vars(named_modules(model)[self.name])
+        if not isinstance(own.get(self.attribute), int | tuple | list):
+            raise ValueError(f"{self.name or 'The model'} has no number called {self.attribute}.")
+        own.setdefault(DENSE_ATTRIBUTES, {}).setdefault(self.attribute, own[self.attribute])
+        own[self.attribute] = self.value
+
+
+@dataclass(frozen=True)
+class Replace:
+    """Put a `Removed` in a module's place. `keys` are the state_dict keys that go with the module."""
+
+    name: str
+    result: str
+    outputs: int | None
+    keys: tuple[str, ...]
+
+    def apply(self, model: nn.Module) -> None:
+        modules = named_modules(model)
+        parent, _, child = self.name.rpartition(".")
+        own_children(modules[parent])[child] = Removed(modules[self.name], self.result, self.outputs, self.keys)
+        for name, module in modules.items():
+            if is_within(parent, [name]):
+                forgo_fused_encoder(module)
+
+
+@dataclass(frozen=True)
+class Resize:
+    """Scale the image that a module is called with, from the height and width `before` to `after`."""
+
+    name: str
+    before: tuple[int, int]
+    after: tuple[int, int]
+
+    def apply(self, model: nn.Module) -> None:
+        module = named_modules(model)[self.name]
+        hook, hooks = ResizeInput(self.before, self.after), pre_hooks(module)
+        if earlier := [key for key, other in hooks.items() if isinstance(other, ResizeInput)]:
+            hooks[earlier[0]] = hook
+        else:
+            module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+TensorEdit = Slice | Resample
+Edit = Slice | Resample | SetAttribute | Replace | Resize

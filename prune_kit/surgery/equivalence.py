@@ -1,0 +1,110 @@
+"""Checks that a shrunk model computes what the masked one does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from prune_kit.compat.pytorch import Conv
+from prune_kit.graph.groups import Graph
+from prune_kit.model.copying import device_of, scratch_copy
+from prune_kit.model.errors import first_line
+from prune_kit.model.example import Example
+from prune_kit.model.modes import enter_training
+from prune_kit.model.naming import is_within, named_tensors
+from prune_kit.model.nested import tensors_in
+from prune_kit.surgery.masks import ChannelMasks
+from prune_kit.surgery.plan import Plan
+from prune_kit.surgery.slicing import slicing
+
+TOLERANCE = 1e-4
+Mask = Callable[[Mapping[str, Tensor]], None]  # zeroes a model's tensors, given by name
+
+
+def shrink_fault(
+    model: nn.Module, graph: Graph, keep: np.ndarray, example: Example, training: list[Example]
+) -> str | None:
+    """What goes wrong when all but the units in `keep` are removed from `model`, or None if nothing does."""
+    mask = partial(ChannelMasks(graph).apply_once, keep=keep)
+    return plan_fault(model, slicing(graph, keep, model), mask, example, training)
+
+
+def plan_fault(model: nn.Module, plan: Plan, mask: Mask, example: Example, training: list[Example]) -> str | None:
+    """How `model` under `plan` differs from `model` under `mask`, or None if it doesn't."""
+    device, fault = device_of(model), None
+    # Rounding (TF32, a top-k over near ties) is told from a real fault by a second, more exact run.
+    settings = [(device, torch.float32), (device, torch.float64), (torch.device("cpu"), torch.float32)]
+    for where, dtype in dict.fromkeys(settings):
+        try:
+            found = _fault(scratch_copy(model).to(where, dtype), plan, mask, example, training)
+        except (RuntimeError, TypeError):  # the unshrunk model itself cannot run that way
+            continue
+        if fault or not isinstance(found, Mismatch):
+            return found
+        fault = found
+    return fault or _fault(scratch_copy(model), plan, mask, example, training)  # its code insists on a half dtype
+
+
+class Mismatch(str):
+    """A fault in the values, which rounding might explain."""
+
+
+def _fault(trial: nn.Module, plan: Plan, mask: Mask, example: Example, training: list[Example]) -> str | None:
+    coarsest = max(torch.finfo(weight.dtype).eps for weight in trial.parameters() if weight.is_floating_point())
+    tolerance = max(TOLERANCE, 4 * coarsest)
+    mask(named_tensors(trial))
+    masked = scratch_copy(trial)  # a forward may change a model's state, so each runs once
+    expected, expected_training = _observe(masked, example, plan.removed), _training_shapes(masked, training)
+    plan.apply(trial)
+    try:
+        actual = _observe(trial, example, plan.removed)
+        if _training_shapes(trial, training) != expected_training:
+            return "its outputs in training change shape"
+    except Exception as error:  # the user's forward can raise anything
+        return f"it no longer runs ({first_line(error)})"
+    if [name for name, _ in actual] != [name for name, _ in expected]:
+        return Mismatch("it takes another path than the masked model")
+    for (name, got), (_, wanted) in zip(actual, expected):
+        if got.shape != wanted.shape:
+            return Mismatch(f"{name} has shape {list(got.shape)} instead of {list(wanted.shape)}")
+        if not (distance := _relative_error(got, wanted)) <= tolerance:
+            return Mismatch(f"{name} differs from the masked model's (relative error {distance:.1e})")
+    return None
+
+
+def _observe(model: nn.Module, example: Example, removed: list[str]) -> list[tuple[str, Tensor]]:
+    """The outputs, and the size of each layer's result, which shows faults that a weak branch would hide."""
+    seen: list[tuple[str, Tensor]] = []
+
+    def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            norm = torch.linalg.vector_norm(output.cpu() if output.is_mps else output, dtype=torch.float64)
+            seen.append((f"the result of {name}", norm))
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if isinstance(module, Conv | nn.Linear) and not is_within(name, removed):
+                hooks.enter_context(module.register_forward_hook(partial(record, name)))
+        output = example.run(model)
+    return seen + [(f"output {place}", tensor) for place, tensor in enumerate(tensors_in(output))]
+
+
+def _training_shapes(model: nn.Module, examples: list[Example]) -> list[list[torch.Size]]:
+    enter_training(model)
+    return [[tensor.shape for tensor in tensors_in(example.run(model))] for example in examples]
+
+
+def _relative_error(got: Tensor, wanted: Tensor) -> float:
+    got, wanted = (
+        tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64) for tensor in (got, wanted)
+    )
+    finite = wanted.isfinite()
+    if not torch.equal(got.isfinite(), finite):
+        return float("inf")
+    return float((got - wanted)[finite].norm() / wanted[finite].norm().clamp_min(1e-30))

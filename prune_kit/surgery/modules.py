@@ -1,0 +1,68 @@
+"""All that prune_kit ever adds to a model. Pickled models name these classes, so they stay here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from prune_kit.compat.pytorch import own_parameters
+from prune_kit.model.naming import named_modules, plain_name
+from prune_kit.model.nested import is_images
+
+
+class Removed(nn.Module):
+    """Stands where a module was. Its `result` is its first tensor ("input"), the "relu" of that, or "zeros" like it.
+
+    With `outputs`, it returns a tuple of that length, as the module did: the result, then Nones.
+    """
+
+    def __init__(self, original: nn.Module, result: str, outputs: int | None, keys: tuple[str, ...]) -> None:
+        super().__init__()
+        if result not in ("input", "relu", "zeros"):
+            raise ValueError(f"A removed module can't return {result!r}.")
+        # The code around a module often reads its settings, and asks whether it has a bias.
+        settings = {name: value for name, value in vars(original).items() if isinstance(value, int | float | str)}
+        vars(self).update(settings | dict.fromkeys(own_parameters(original)))
+        self.result, self.outputs, self.dense_keys = result, outputs, keys
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # No generator, which torch.compile traces less surely.
+        values = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)][0]  # noqa: RUF015
+        if self.result != "input":
+            values = values.relu() if self.result == "relu" else torch.zeros_like(values)
+        return values if self.outputs is None else (values, *[None] * (self.outputs - 1))
+
+    def extra_repr(self) -> str:
+        return f"returns {self.result}"
+
+
+class ResizeInput:
+    """A forward pre-hook that scales the first batch of images among the arguments, unless it has the size `after`."""
+
+    def __init__(self, before: tuple[int, int], after: tuple[int, int]) -> None:
+        self.before, self.after = before, after
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = [*args, *kwargs.values()]
+        for place, value in enumerate(values):
+            if is_images(value):
+                values[place] = self._scaled(value)
+                break
+        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
+
+    def _scaled(self, images: Tensor) -> Tensor:
+        if tuple(images.shape[2:]) == self.after:
+            return images
+        size = [(side * new + old // 2) // old for side, old, new in zip(images.shape[2:], self.before, self.after)]
+        # With no antialiasing, which is slower and measured less accurate.
+        return F.interpolate(images, size, mode="bilinear")
+
+
+def dense_keys(model: nn.Module) -> tuple[str, ...]:
+    """The keys that the model's state_dict had before any module was removed."""
+    removed = [(name, module) for name, module in named_modules(model).items() if isinstance(module, Removed)]
+    gone = [f"{name}.{key}".removeprefix(".") for name, module in removed for key in module.dense_keys]
+    return (*map(plain_name, model.state_dict()), *gone)

@@ -1,0 +1,95 @@
+"""The Plan: all that turns a full-size model into the pruned one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from prune_kit.compat.pytorch import pre_hooks
+from prune_kit.model.naming import named_modules, named_tensors
+from prune_kit.surgery.edits import DENSE_ATTRIBUTES, Edit, Replace, Resample, Resize, SetAttribute, Slice, TensorEdit
+from prune_kit.surgery.modules import Removed, ResizeInput
+from prune_kit.surgery.tensors import laid_out_like, replace_tensors
+
+KINDS = {kind.__name__: kind for kind in (Resample, SetAttribute, Replace, Resize)}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Shrinking, loading, weight averages and optimizer state all replay the same one.
+
+    `groups[module]` is a conv's new number of groups, which follows from its weight's slice.
+    """
+
+    edits: tuple[Edit, ...] = ()
+    groups: Mapping[str, int] = field(default_factory=dict)
+
+    def __add__(self, other: Plan) -> Plan:
+        return Plan(self.edits + other.edits, {**self.groups, **other.groups})
+
+    @cached_property
+    def tensor_edits(self) -> dict[str, list[TensorEdit]]:
+        found: dict[str, list[TensorEdit]] = {}
+        for edit in self.edits:
+            if isinstance(edit, TensorEdit):
+                found.setdefault(edit.name, []).append(edit)
+        return found
+
+    @property
+    def removed(self) -> list[str]:
+        """The modules that go."""
+        return [edit.name for edit in self.edits if isinstance(edit, Replace)]
+
+    @property
+    def format_version(self) -> int:
+        """The first file format that can hold it."""
+        return 1 if all(isinstance(edit, Slice) for edit in self.edits) else 2
+
+    def edited(self, name: str, tensor: Tensor) -> Tensor:
+        """Edit the tensor called `name`, or another of its shape, such as its momentum. The layout is kept."""
+        result = tensor.detach()
+        for edit in self.tensor_edits.get(name, ()):
+            result = edit.edited(result)
+        return laid_out_like(tensor, result)
+
+    def apply(self, model: nn.Module) -> None:
+        tensors = named_tensors(model)
+        replace_tensors(model, {name: self.edited(name, tensors[name]) for name in self.tensor_edits}, self.groups)
+        for edit in self.edits:
+            if not isinstance(edit, TensorEdit):
+                edit.apply(model)
+
+    def renamed(self, rename: Callable[[str], str | None]) -> Plan:
+        """The plan for a module around the model, or inside it. None drops an edit."""
+        return Plan(
+            tuple(replace(edit, name=name) for edit in self.edits if (name := rename(edit.name)) is not None),
+            {name: count for old, count in self.groups.items() if (name := rename(old)) is not None},
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        slices = {edit.name: edit.kept for edit in self.edits if isinstance(edit, Slice)}
+        others = [{"kind": type(edit).__name__, **vars(edit)} for edit in self.edits if not isinstance(edit, Slice)]
+        return {"kept": slices, "groups": dict(self.groups)} | ({"edits": others} if others else {})
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Plan:
+        edits: list[Edit] = [Slice(name, kept) for name, kept in state.get("kept", {}).items()]
+        for saved in map(dict, state.get("edits", ())):
+            edits.append(KINDS[saved.pop("kind")](**saved))
+        return cls(tuple(edits), state["groups"])
+
+
+def module_edits(model: nn.Module) -> Plan:
+    """The edits that `model` has had, other than those of its tensors."""
+    edits: list[Edit] = []
+    for name, module in named_modules(model).items():
+        edits += [SetAttribute(name, key, vars(module)[key]) for key in vars(module).get(DENSE_ATTRIBUTES, ())]
+        hooks = [hook for hook in pre_hooks(module).values() if isinstance(hook, ResizeInput)]
+        edits += [Resize(name, hook.before, hook.after) for hook in hooks]
+        if isinstance(module, Removed):
+            edits.append(Replace(name, module.result, module.outputs, module.dense_keys))
+    return Plan(tuple(edits))

@@ -1,0 +1,1 @@
+"""Keeping masks and optimizer state in step with the weights."""

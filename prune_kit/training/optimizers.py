@@ -1,0 +1,100 @@
+"""Keeping an optimizer in step with masks and cuts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from prune_kit.compat.pytorch import tree_map_only
+from prune_kit.surgery.plan import Plan
+
+
+class Attachment:
+    """Calls `on_gradients` when a step's gradients are complete, and `on_update` whenever the weights have moved."""
+
+    def __init__(
+        self, optimizer: Optimizer, on_gradients: Callable[[Optimizer], None], on_update: Callable[[Optimizer], None]
+    ) -> None:
+        self._on_gradients, self._on_update = on_gradients, on_update
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+        ]
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._on_gradients(optimizer)
+            return None
+        calls = 0
+
+        def watched() -> Any:
+            nonlocal calls
+            calls += 1
+            if calls > 1:  # L-BFGS and SAM move the weights between forwards
+                self._on_update(optimizer)
+            loss = closure()
+            if calls == 1:
+                self._on_gradients(optimizer)
+            return loss
+
+        return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._on_update(optimizer)
+
+
+def unwrapped(optimizer: Any) -> Optimizer:
+    """The optimizer inside Lightning's or Fabric's wrapper, which is the one whose hooks run."""
+    while isinstance(inner := vars(optimizer).get("_optimizer", vars(optimizer).get("optimizer")), Optimizer):
+        optimizer = inner
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"Expected a torch.optim.Optimizer; got a {type(optimizer).__name__}.")
+    return optimizer
+
+
+def check_sliceable(optimizer: Optimizer) -> None:
+    if isinstance(optimizer, LBFGS):
+        raise ValueError("LBFGS keeps one history for all parameters, so its model can't shrink during training.")
+
+
+def sliced_state(optimizer: Optimizer, tensors: Mapping[str, Tensor], plan: Plan) -> dict[Tensor, Any]:
+    """New state for each parameter that is about to be cut. The optimizer itself is not changed."""
+    check_sliceable(optimizer)
+    result = {}
+    for name in plan.tensor_edits:
+        parameter = tensors[name]
+
+        def cut(value: Tensor, name: str = name, shape: tuple[int, ...] = parameter.shape) -> Tensor:
+            if value.numel() == 1:
+                return value
+            if value.ndim != len(shape) or any(size not in (1, full) for size, full in zip(value.shape, shape)):
+                raise ValueError(
+                    f"{type(optimizer).__name__} keeps state of shape {list(value.shape)} for {name} of shape "
+                    f"{list(shape)}, which can't be sliced with it. Nothing was shrunk."
+                )
+            return plan.edited(name, value)
+
+        if parameter in optimizer.state:
+            result[parameter] = tree_map_only(Tensor, cut, optimizer.state[parameter])
+    return result
+
+
+def forget_autograd_shapes(tensors: Iterable[Tensor]) -> None:
+    """A parameter's gradient node keeps its old shape for as long as DDP or a stored loss holds on to it.
+
+    PyTorch makes a new node only after a change of dtype.
+    """
+    for tensor in tensors:
+        if tensor.requires_grad:
+            values = tensor.data
+            tensor.data = values.new_empty(0, dtype=torch.half if values.dtype == torch.float else torch.float)
+            tensor.data = values
