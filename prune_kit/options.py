@@ -16,6 +16,8 @@ from prune_kit.model.naming import Pattern, nearest
 
 TARGETS = ("keep_macs", "keep_params", "speedup", "sparsity")
 GRANULARITIES = ("channel", "kernel", "weight", "2:4")
+DIMENSIONS = ("channels", "heads", "blocks", "resolution")
+WIDTHS = DIMENSIONS[:2]  # the default, which keeps every module and state_dict key
 RUNTIMES = ("eager", "cuda_graph", "compile", "onnxruntime")
 YAML_2_4 = 2 * 60 + 4  # YAML 1.1 reads an unquoted 2:4 as minutes and seconds
 
@@ -36,6 +38,8 @@ class Options:
     min_channels: int = 1
     max_sparsity: float | Mapping[Any, float] | None = None
     runtime: str | Callable[..., float] = "eager"
+    dimensions: tuple[str, ...] = WIDTHS
+    recover: int | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -47,6 +51,7 @@ class Options:
             options["granularity"] = "2:4"
         ignore = options.get("ignore") or ()
         options["ignore"] = tuple(ignore) if isinstance(ignore, list | tuple | set) else (ignore,)
+        options["dimensions"] = _dimensions(options.get("dimensions"))
         if options.get("granularity") == "2:4" and all(options.get(target) is None for target in TARGETS):
             options["sparsity"] = 0.5
         return cls(**options)
@@ -62,6 +67,12 @@ class Options:
             _check_choice("runtime", self.runtime, RUNTIMES)
         if self.runtime != "eager" and self.speedup is None:
             raise ValueError("runtime says how speedup is timed, so it needs speedup as the target.")
+        if self.dimensions != WIDTHS and self.granularity != "channel":
+            raise ValueError(f"dimensions needs granularity='channel', not {self.granularity!r}.")
+        if self.recover is not None:
+            check_count("recover", self.recover, 0)
+        if self.sparsity and not self.cuts_widths and "blocks" not in self.dimensions:
+            raise ValueError("A smaller image removes no channel, so give keep_macs or speedup instead of sparsity.")
         check_count("min_channels", self.min_channels)
         if self.round_to is not None:
             check_count("round_to", self.round_to)
@@ -96,6 +107,15 @@ class Options:
     @property
     def target(self) -> tuple[str, float]:
         return next((name, value) for name in TARGETS if (value := getattr(self, name)) is not None)
+
+    @property
+    def cuts_widths(self) -> bool:
+        return any(name in WIDTHS for name in self.dimensions)
+
+    @property
+    def calibrated_dimensions(self) -> list[str]:
+        """Those asked for that can be chosen only by their effect on real data."""
+        return [name for name in self.dimensions if name not in WIDTHS]
 
     @property
     def fraction_kept(self) -> float:
@@ -134,6 +154,17 @@ class Options:
     def describe(self) -> dict[str, Any]:
         """The options as plain values that load with `weights_only=True`."""
         return {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
+
+
+def _dimensions(given: Any) -> tuple[str, ...]:
+    if given is None:
+        return WIDTHS
+    names = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+    if not isinstance(names, list | tuple | set) or not names:
+        raise ValueError(f"dimensions must be 'all' or a list out of {', '.join(DIMENSIONS)}; got {given!r}.")
+    for name in names:
+        _check_choice("Each of dimensions", name, (*DIMENSIONS, "all"))
+    return tuple(name for name in DIMENSIONS if name in names or "all" in names)
 
 
 def _plain(value: Any) -> Any:

@@ -49,6 +49,8 @@ class PruningCallback(Callback):
         min_channels: The least that any layer keeps.
         max_sparsity: The most that a layer may lose, for all layers or by glob.
         runtime: How speedup is timed: eager, cuda_graph, compile, onnxruntime or a function.
+        dimensions: What may be cut: all, or a list out of channels, heads, blocks and resolution.
+        recover: Steps of label-free distillation after a calibrated cut, or 0 for none.
         start_epoch: The epoch at whose start pruning begins.
         end_epoch: The epoch from whose start the target holds.
         start_step: As start_epoch, in optimizer steps.
@@ -80,6 +82,8 @@ class PruningCallback(Callback):
         min_channels: int = 1,
         max_sparsity: float | dict[Any, float] | None = None,
         runtime: Callable[..., float] | str = "eager",
+        dimensions: list[str] | str | None = None,
+        recover: int | None = None,
         start_epoch: int | None = None,
         end_epoch: int | None = None,
         start_step: int | None = None,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,3 +32,16 @@ def enter_training(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "running_mean"):
             module.training = False
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Float32 means float32, whatever autocast or TF32 setting the caller has: a least-squares fit needs every bit."""
+    backends: Any = torch.backends
+    settings = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    settings += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    with ExitStack() as undo, torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
+        for setting in settings:
+            undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+            setting.fp32_precision = "ieee"
+        yield
