@@ -10,6 +10,7 @@ import numpy as np
 from torch import nn
 
 from prune_kit.graph.groups import Graph
+from prune_kit.graph.tracer import Tracer
 from prune_kit.model.naming import is_within, plain_name
 
 
@@ -60,6 +61,11 @@ class TensorCost:
 
     def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
         return self.marginal(kept)[groups]
+
+
+def mac_cost(graph: Graph, tracer: Tracer) -> TensorCost:
+    """The MACs at any widths. The trace may be of a smaller input than `graph`'s, or lack some of its modules."""
+    return TensorCost(graph, tracer.macs, {name: use.macs for name, use in tracer.channels.weights.items()})
 
 
 class ChannelCount:

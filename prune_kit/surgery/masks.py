@@ -39,5 +39,7 @@ class ChannelMasks:
         return [masks[place].view(shape) for place, shape in zip(self._places, self._shapes)]
 
     def apply_once(self, tensors: Mapping[str, Tensor], keep: np.ndarray) -> None:
-        targets = [tensors[name].detach() for name in self.names]
-        apply_masks_(targets, self.views(self.flat(keep).to(targets[0].device)))
+        """Mask those of the graph's tensors that are among `tensors`."""
+        masks = self.views(self.flat(keep).to(next(iter(tensors.values())).device))
+        present = [(tensors[name].detach(), mask) for name, mask in zip(self.names, masks) if name in tensors]
+        apply_masks_([tensor for tensor, _ in present], [mask for _, mask in present])

@@ -14,17 +14,17 @@ from prune_kit.surgery.plan import Plan
 
 
 def slicing(graph: Graph, keep: np.ndarray, model: nn.Module) -> Plan:
-    """The plan that leaves the units in `keep`, under every name that a tensor has in `model`."""
+    """The plan that leaves `keep`'s units, under every name that a tensor has in `model`, which may lack some."""
     keep = np.append(keep, True)  # FIXED is -1
     tensors = named_tensors(model)
     by_tensor: dict[int, dict[int, Tensor]] = {}
     for axis in graph.axes:
-        if not (stays := keep[axis.units]).all():
+        if axis.tensor in tensors and not (stays := keep[axis.units]).all():
             by_tensor.setdefault(id(tensors[axis.tensor]), {})[axis.axis] = torch.from_numpy(stays.nonzero()[0])
     groups = {
         id(tensors[name]): use.groups * len(by_tensor[id(tensors[name])][0]) // graph.shapes[name][0]
         for name, use in graph.weights.items()
-        if use.drops_whole_groups and id(tensors[name]) in by_tensor
+        if use.drops_whole_groups and id(tensors.get(name)) in by_tensor
     }
     return Plan(
         tuple(Slice(name, by_tensor[id(tensor)]) for name, tensor in tensors.items() if id(tensor) in by_tensor),

@@ -1,0 +1,40 @@
+import torch
+from torch import nn
+
+import prune_kit
+
+
+@torch.library.custom_op("graph_tests::project", mutates_args=())
+def project(values: torch.Tensor, table: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    return values @ table + shift
+
+
+@prune_kit.register_rule(project)
+def project_rule(call):
+    values, table, shift = call.inputs
+    if call.declare_weight(table, transposed=True):
+        own = call.channels(table)
+        call.couple(call.channels(values).get(1), own[0])
+        call.declare_bias(shift, own[1])
+        call.declare_macs(len(values) * table.numel())
+        call.emit({1: own[1]})
+
+
+class Projection(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.table, self.shift = nn.Parameter(torch.randn(inputs, outputs)), nn.Parameter(torch.randn(outputs))
+
+    def forward(self, x):
+        return project(x, self.table, self.shift)
+
+
+def test_a_users_rule_makes_a_custom_op_with_weights_a_layer():
+    model, x = nn.Sequential(Projection(6, 32), nn.Sigmoid(), Projection(32, 5)), torch.randn(3, 6)
+    pruner = prune_kit.Pruner(model, x, keep_macs=0.5)
+    assert pruner.summary()["macs"]["dense"] == 3 * (6 * 32 + 32 * 5)
+    pruner.step(1.0)
+    small = pruner.shrink()
+    assert [tuple(tensor.shape) for tensor in small.parameters()] == [(6, 16), (16,), (16, 5), (5,)]
+    assert (model[0].shift == 0).sum() == 16
+    torch.testing.assert_close(small(x), model(x))
