@@ -75,11 +75,12 @@ def _spec_parser(base: type, key: str) -> Parser:
     return parser
 
 
-def fit_to_data(model: Spec | Namespace, data: Spec | None) -> None:
+def fit_to_data(model: Spec | Namespace, data: Spec | Namespace | None, *, new_head: bool = True) -> None:
     """Take the classifier's class count and image shape from the data, or check those given against it."""
     if model["class_path"] != CLASSIFIER or data is None:
         return
-    source, arguments = instantiate(LightningDataModule, data), model["init_args"]
+    spec = data.as_dict() if isinstance(data, Namespace) else data
+    source, arguments = instantiate(LightningDataModule, spec), model["init_args"]
     classes, shape = (getattr(source, key, None) for key in ("num_classes", "image_shape"))
     for key, value in (("num_classes", classes), ("image_shape", shape)):
         if arguments.get(key) is None:

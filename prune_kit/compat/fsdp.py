@@ -58,10 +58,12 @@ def gather_into(memo: dict[int, Any], model: nn.Module) -> None:
             memo[id(parameter)] = nn.Parameter(whole(parameter.detach()).clone(), parameter.requires_grad)
     if not wrapped:
         return
+    hook_tables = []
     for module in model.modules():
         for name, value in vars(module).items():
             if name.endswith("_hooks") and isinstance(value, dict):
-                memo[id(value)] = OrderedDict((key, hook) for key, hook in value.items() if not _is_fsdps(hook))
+                memo[id(value)] = OrderedDict()
+                hook_tables.append(value)
             elif name == "_device_mesh" and value is not None:
                 memo[id(value)] = None
     for module in wrapped:
@@ -71,6 +73,8 @@ def gather_into(memo: dict[int, Any], model: nn.Module) -> None:
         memo[id(module)].__setstate__(copy.deepcopy(state, memo))
     for module in filter(lambda module: id(module) not in memo, model.modules()):
         copy.deepcopy(module, memo)
+    for hooks in hook_tables:
+        memo[id(hooks)].update(copy.deepcopy({key: hook for key, hook in hooks.items() if not _is_fsdps(hook)}, memo))
     for module in model.modules():
         for flag in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
             vars(memo[id(module)]).pop(flag, None)

@@ -3,43 +3,63 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Mapping
+from types import BuiltinMethodType, MethodWrapperType
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from prune_kit.compat.fsdp import gather_into
-from prune_kit.compat.pytorch import own_children, tree_leaves, uncompiled_function, uncompiled_module
+from prune_kit.compat.pytorch import own_children, uncompiled_function, uncompiled_module
+from prune_kit.model.closures import Closures
+from prune_kit.model.contents import Contents
 
 Model = TypeVar("Model", bound=nn.Module)
+_POINTERS = (weakref.ref, BuiltinMethodType, MethodWrapperType)
 
 
 def plain_copy(model: Model, substitutes: Mapping[int, Any] | None = None) -> Model:
     """A deep copy with no gradients and nothing compiled in it: a compiled wrapper would call the original.
 
-    A sharded model is gathered. `substitutes` gives, by id, what stands in the copy for some of the model's parts.
+    Its hooks serve the copy. Data sets, files and locks are shared with the original. A sharded model is gathered.
+    `substitutes` gives, by id, what stands in the copy for some of the model's parts.
     """
     memo = dict(substitutes or {})
-    for module in model.modules():
-        for value in tree_leaves(vars(module)):
-            if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these
-                memo[id(value)] = value.detach().clone()
+    contents = Contents(model, memo)
+    memo |= {id(value): value for value in contents.shared}
+    memo |= {id(value): value.detach().clone() for value in contents.activations}  # deepcopy refuses these
+    closures = Closures(contents.functions, contents.mutable, memo)
     gather_into(memo, model)
-    duplicate = uncompiled_module(copy.deepcopy(model, memo))
+    with torch.no_grad():  # a scripted module clones its weights, and the clones must be leaves
+        duplicate = uncompiled_module(copy.deepcopy(model, memo))
     for module in duplicate.modules():
-        for name, child in own_children(module).items():
-            own_children(module)[name] = uncompiled_module(child)
-        for name, value in list(vars(module).items()):
-            if (original := uncompiled_function(value)) is None:
-                continue
-            if hasattr(type(module), name):
-                delattr(module, name)
-            else:
-                setattr(module, name, copy.deepcopy(original, memo))
-        if vars(module).get("_compiler_ctx"):  # Lightning's note that the methods above are compiled
-            vars(module)["_compiler_ctx"] = None
+        if not isinstance(module, torch.jit.ScriptModule):
+            _uncompile(module, memo)
+            # deepcopy leaves these pointing at the original too.
+            pointers = {name: value for name, value in vars(module).items() if type(value) in _POINTERS}
+            vars(module).update({name: closures.rebound(value) for name, value in pointers.items()})
+    closures.fill()
+    for module in model.modules():
+        if isinstance(module, torch.jit.ScriptModule) and id(module) in memo:
+            for original, clone in zip(module.parameters(), memo[id(module)].parameters()):
+                clone.requires_grad_(original.requires_grad)
     return duplicate
+
+
+def _uncompile(module: nn.Module, memo: dict[int, Any]) -> None:
+    for name, child in own_children(module).items():
+        own_children(module)[name] = uncompiled_module(child)
+    for name, value in list(vars(module).items()):
+        if (original := uncompiled_function(value)) is None:
+            continue
+        if hasattr(type(module), name):
+            delattr(module, name)
+        else:
+            setattr(module, name, copy.deepcopy(original, memo))
+    if vars(module).get("_compiler_ctx"):  # Lightning's note that the methods above are compiled
+        vars(module)["_compiler_ctx"] = None
 
 
 def scratch_copy(model: Model, substitutes: Mapping[int, Any] | None = None) -> Model:

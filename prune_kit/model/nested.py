@@ -29,6 +29,15 @@ def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
         yield from tensors_in(part, depth - 1)
 
 
+def logits_of(output: Any) -> Tensor:
+    """A classifier's scores: the output itself, its `logits`, or else its first tensor with more than one axis."""
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    found = next((tensor for tensor in tensors_in((named, output)) if tensor.ndim > 1), None)
+    if found is None:
+        raise ValueError(f"The model's output, a {type(output).__name__}, holds no scores of shape [samples, classes].")
+    return found
+
+
 def is_images(value: Any) -> bool:
     """Whether `value` can be a batch of images, [N, C, H, W]."""
     return isinstance(value, Tensor) and value.ndim == 4 and value.is_floating_point() and min(value.shape[2:]) > 4

@@ -26,7 +26,10 @@ def torchvision_model(name: str, weights: str | None = None, **kwargs: object) -
     return builder(weights=weights, **kwargs)
 
 
-def classifier_network(arch: str, weights: str | None, num_classes: int, channels: int, small_stem: bool) -> nn.Module:
+def classifier_network(
+    arch: str, weights: str | None, num_classes: int | None, channels: int, small_stem: bool
+) -> nn.Module:
+    num_classes = num_classes or 1000
     check_name(arch, torchvision.models.list_models(torchvision.models), "a torchvision classifier")
     if weights is None:
         network = torchvision_model(arch, None, num_classes=num_classes)
