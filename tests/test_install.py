@@ -70,4 +70,4 @@ def test_imports_point_one_way():
 def test_only_compat_imports_private_names():
     for path, parts in all_imports():
         private = [part for part in parts if part.startswith("_") and not part.endswith("__")]
-        assert path.parts[0] in ("compat", "callbacks") or not private, f"{path} imports {'.'.join(parts)}"
+        assert path.parts[0] == "compat" or not private, f"{path} imports {'.'.join(parts)}"

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from prune_kit.callbacks.dry_run import Step, training_step
+from prune_kit.callbacks.dry_run import Step, training_step, transferred
 from prune_kit.compat.pytorch import tree_map_only
 from prune_kit.model.copying import device_of, plain_copy, scratch_copy
 from prune_kit.model.errors import first_line
@@ -109,7 +109,7 @@ def discover(trainer: Trainer, network: str, batch: Any) -> Usage:
         )
         if failure is None:
             break
-    given = _given_example(module)
+    given = _given_example(trainer)
     if failure and given:
         flow, losses, _ = _watch(copy, given)
     inside = _network_parameters(trainer, copy, flow, None if failure else losses)
@@ -164,11 +164,11 @@ def _runs(model: nn.Module, example: Example) -> bool:
     return True
 
 
-def _given_example(module: LightningModule) -> Example | None:
+def _given_example(trainer: Trainer) -> Example | None:
     """`example_input_array`, read as Lightning's own summary reads it."""
-    if (inputs := module.example_input_array) is None:
+    if (inputs := trainer.lightning_module.example_input_array) is None:
         return None
-    inputs = module._apply_batch_transfer_handler(module._on_before_batch_transfer(inputs))
+    inputs = transferred(trainer, inputs)
     if isinstance(inputs, dict):
         return Example((), inputs)
     return Example(tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,))

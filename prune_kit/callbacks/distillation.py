@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,12 +13,10 @@ from torch import Tensor, nn
 
 from prune_kit.callbacks.discovery import find_network
 from prune_kit.callbacks.resizing import widen
-from prune_kit.compat.patching import replaced
+from prune_kit.compat.lightning import forward_hook
 from prune_kit.engine import Engine
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.nested import tensors_in
-
-_HOOK_KEY = -1  # the same at every step, because compiled code is guarded on it
 
 
 class Distillation:
@@ -44,13 +42,10 @@ class Distillation:
         if weights is not None:
             self.teacher.load_state_dict(weights)
 
-    def training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Run the step, and watch the student only that long, so that no copy of the model inherits the hook."""
+    def watching(self) -> AbstractContextManager[None]:
+        """For one training step, so that no copy of the model inherits the hook."""
         self._calls.clear()
-        hooks = OrderedDict({**self._student._forward_hooks, _HOOK_KEY: self._record})
-        takes_keywords = OrderedDict({**self._student._forward_hooks_with_kwargs, _HOOK_KEY: True})
-        with replaced(self._student, _forward_hooks=hooks, _forward_hooks_with_kwargs=takes_keywords):
-            return step(*args, **kwargs)
+        return forward_hook(self._student, self._record)
 
     def _record(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         self._calls.append((args, kwargs, output))

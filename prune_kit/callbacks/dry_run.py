@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import MagicMock
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
 
 from prune_kit.compat.patching import replaced
+from prune_kit.compat.pytorch import own_children
 from prune_kit.model.copying import device_of, scratch_copy
 from prune_kit.model.naming import named_modules
 
@@ -21,29 +22,64 @@ _SILENCED = (
 )
 
 
-class _ReadOnlyTrainer:
-    """Answers for the real trainer, except with what a step could write to."""
+class _Inert:
+    """Takes any call, item or `with`, and does nothing."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self.logger, self.loggers = trainer.logger and MagicMock(), [MagicMock() for _ in trainer.loggers]
-        self.optimizers = [
-            MagicMock(param_groups=[group | {"params": []} for group in optimizer.param_groups])
-            for optimizer in trainer.optimizers
-        ]
-        self.schedulers = [MagicMock() for _ in trainer.lr_scheduler_configs]
-        self.save_checkpoint = MagicMock()
-        for optimizer in self.optimizers:
-            optimizer.step = lambda closure=None, **_: closure and closure()
+    def _itself(self, *_: Any, **__: Any) -> _Inert:
+        return self
+
+    __call__ = __getattr__ = __getitem__ = __setitem__ = __enter__ = _itself
+
+    def __exit__(self, *_: Any) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+
+class _StandIn:
+    """Answers for `real`, except with the attributes given."""
+
+    def __init__(self, real: Any, **attributes: Any) -> None:
+        vars(self).update(attributes, _real=real)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._trainer, name)
+        return getattr(self._real, name)
+
+
+def _read_only(trainer: Trainer) -> _StandIn:
+    """The trainer, without what a step could write to."""
+    inert = _Inert()
+    loggers = [_StandIn(inert, log_dir=logger.log_dir, save_dir=logger.save_dir) for logger in trainer.loggers]
+    optimizers = [
+        _StandIn(
+            inert,
+            param_groups=[group | {"params": []} for group in optimizer.param_groups],
+            step=lambda closure=None, **_: closure and closure(),
+        )
+        for optimizer in trainer.optimizers
+    ]
+    return _StandIn(
+        trainer,
+        logger=next(iter(loggers), None),
+        loggers=loggers,
+        optimizers=optimizers,
+        schedulers=[_StandIn(config.scheduler, step=inert) for config in trainer.lr_scheduler_configs],
+        save_checkpoint=inert,
+    )
+
+
+def transferred(trainer: Trainer, batch: Any) -> Any:
+    """A batch after the user's transfer hooks, where a data module's take precedence."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    owner = data if is_overridden("on_before_batch_transfer", data) else trainer.lightning_module
+    return trainer.strategy.batch_to_device(owner.on_before_batch_transfer(batch, 0))
 
 
 @contextmanager
 def detached(copy: nn.Module, trainer: Trainer, losses: list[Any]) -> Iterator[None]:
     """Let a copy read the trainer. What it passes to manual_backward goes to `losses`."""
-    stand_in = _ReadOnlyTrainer(trainer)
+    stand_in: Any = _read_only(trainer)
 
     def one_or_all(items: list[Any]) -> Any:
         return lambda *_, **__: items[0] if len(items) == 1 else items or None
@@ -51,13 +87,14 @@ def detached(copy: nn.Module, trainer: Trainer, losses: list[Any]) -> Iterator[N
     with ExitStack() as stack:
         for module in copy.modules():
             if isinstance(module, LightningModule):
+                module.trainer = stand_in
+                stack.callback(setattr, module, "trainer", None)
                 stubs = replaced(
                     module,
-                    _trainer=stand_in,
                     optimizers=one_or_all(stand_in.optimizers),
                     lr_schedulers=one_or_all(stand_in.schedulers),
                     manual_backward=lambda loss, *_, **__: losses.append(loss),
-                    **dict.fromkeys(_SILENCED, MagicMock()),
+                    **dict.fromkeys(_SILENCED, _Inert()),
                 )
                 stack.enter_context(stubs)
         yield
@@ -87,7 +124,8 @@ class Step:
             whole = scratch_copy(self._module, {id(inside): (placeholder := nn.Identity())})
             whole.to(device_of(model), next(model.parameters()).dtype)
             for parent in list(whole.modules()):
-                parent._modules.update({name: model for name, child in parent._modules.items() if child is placeholder})
+                children = own_children(parent)
+                children.update({name: model for name, child in children.items() if child is placeholder})
         outputs: list[Any] = []
         with ExitStack() as hooks:
             if self._last is not None:

@@ -10,15 +10,13 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from prune_kit.compat.patching import wrapped
+from prune_kit.compat.lightning import early_stopping_held
 
 
 def hold_early_stopping(trainer: Trainer, on_target: Callable[[], bool], patches: ExitStack) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, EarlyStopping):
-            patches.enter_context(
-                wrapped(callback, "_should_skip_check", lambda skips, trainer: skips(trainer) or not on_target())
-            )
+            patches.enter_context(early_stopping_held(callback, lambda: not on_target()))
 
 
 def forget_scores(trainer: Trainer) -> None:

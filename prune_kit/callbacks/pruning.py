@@ -21,7 +21,8 @@ from prune_kit.callbacks.distillation import Distillation
 from prune_kit.callbacks.ramp import Ramp
 from prune_kit.callbacks.refitting import default_batches
 from prune_kit.callbacks.sampling import training_calls
-from prune_kit.compat.patching import wrapped
+from prune_kit.callbacks.saving import complete_checkpoints
+from prune_kit.compat.lightning import around, before_loading_weights, loss_changed
 from prune_kit.engine import Engine
 from prune_kit.importance.criteria import criterion_for
 from prune_kit.model.copying import plain_copy
@@ -131,6 +132,7 @@ class PruningCallback(Callback):
         self._origin: tuple[int, int] | None = None
         self._chosen_batches = 0
         self._validation_metrics: set[str] = set()
+        self._earlier_metrics: dict[str, Tensor] = {}
         self._validated_in = self._scored_in = -1
 
     @property
@@ -173,7 +175,6 @@ class PruningCallback(Callback):
         if self._module is not None and self._module() is not pl_module:
             self._start_afresh()
         self._module = weakref.ref(pl_module)
-        strategy = trainer.strategy
         if stage == "fit":
             ranks.check_strategy(
                 trainer,
@@ -189,9 +190,8 @@ class PruningCallback(Callback):
             if trainer.global_step == 0:
                 self._origin, self.history = None, []
             monitors.hold_early_stopping(trainer, self._on_target, self._patches)
-        self._patches.enter_context(wrapped(strategy, "load_model_state_dict", partial(self._load_weights, trainer)))
-        if "save_checkpoint" not in vars(strategy):  # it stays, for checkpoints that are saved after the run
-            vars(strategy)["save_checkpoint"] = partial(self._save_checkpoint, strategy.save_checkpoint)
+        self._patches.enter_context(before_loading_weights(trainer, partial(self._fit_to_checkpoint, trainer)))
+        complete_checkpoints(trainer, self._complete_checkpoint)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._patches.close()
@@ -210,7 +210,7 @@ class PruningCallback(Callback):
         if self._distill and len(trainer.optimizers) > 1:
             raise ValueError("distill needs a single optimizer: with several, it can't tell which loss to join.")
         if self._penalty or self._distill:
-            self._patches.enter_context(wrapped(trainer.strategy, "backward", partial(self._backward, trainer)))
+            self._patches.enter_context(loss_changed(trainer, partial(self._whole_loss, trainer)))
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._engine is not None:
@@ -229,7 +229,7 @@ class PruningCallback(Callback):
             self._patches.callback(engine.attach(optimizer).remove)
         if self._distill:
             self._distillation = Distillation(trainer.lightning_module, self._network, self._usage.receiver)
-            self._patches.enter_context(wrapped(trainer.strategy, "training_step", self._distillation.training_step))
+            self._patches.enter_context(around(trainer, "training_step", self._distillation.watching))
             if "teacher" in self._waiting:
                 self._distillation.make_teacher(engine, self._waiting["teacher"])
         if self._may_refit and not (trainer.global_step or engine.progress or engine.sharded):
@@ -300,13 +300,13 @@ class PruningCallback(Callback):
         count = self._refit_batches
         self._running.step(progress, calibration=training_calls(trainer, self._usage, count) if count else None)
 
-    def _backward(self, trainer: Trainer, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _whole_loss(self, trainer: Trainer, loss: Tensor) -> Tensor:
         if self._penalty and not self._on_target():
             loss = loss + self._penalty / trainer.accumulate_grad_batches * self.penalty()
         if self._distillation:
             with trainer.precision_plugin.forward_context():
                 loss = loss + self._distill / trainer.accumulate_grad_batches * self._distillation.loss()
-        return backward(loss, *args, **kwargs)
+        return loss
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._engine is None or self._options.granularity == "channel":
@@ -319,10 +319,15 @@ class PruningCallback(Callback):
         progress = self._engine.progress if self._engine else self._waiting.get("pruner", {}).get("progress")
         return progress == 1
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._earlier_metrics = dict(trainer.callback_metrics)
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validated_in = trainer.current_epoch
-            self._validation_metrics = set(trainer._logger_connector.metrics["callback"])
+            self._validation_metrics = {
+                name for name, value in trainer.callback_metrics.items() if value is not self._earlier_metrics.get(name)
+            }
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._engine is not None:
@@ -347,13 +352,14 @@ class PruningCallback(Callback):
         self._waiting, self._engine, self._distillation = self._engine_state(), None, None
 
     def state_dict(self) -> dict[str, Any]:
+        state = self._engine_state()
         return {
-            "format_version": 1,
+            "format_version": state.get("pruner", {}).get("format_version", 1),
             "module": self._network,
             "origin": self._origin,
             "history": list(self.history),
             "chosen_batches": self._chosen_batches,
-            **self._engine_state(),
+            **state,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -369,10 +375,7 @@ class PruningCallback(Callback):
         if state["module"] != self._network:
             raise ValueError(f"The checkpoint was pruned with module={state['module'] or None!r}, so use that again.")
 
-    def _load_weights(
-        self, trainer: Trainer, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> None:
-        """Lightning loads weights before any callback sees the checkpoint, and a shrunk model's have other shapes."""
+    def _fit_to_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         state = checkpoint.get("callbacks", {}).get(CALLBACK_KEY)
         if state:
             self._check_state(state)
@@ -381,11 +384,8 @@ class PruningCallback(Callback):
         resizing.fit_to_checkpoint(trainer, self._network, now, state and state.get("pruner"))
         if not state:
             self._start_afresh()
-        load(checkpoint, *args, **kwargs)
 
-    def _save_checkpoint(
-        self, save: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> None:
+    def _complete_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """A weights-only checkpoint has no callback's state, and can't be shrunk without ours."""
         if "callbacks" not in checkpoint:
             state = self.state_dict()
@@ -393,9 +393,8 @@ class PruningCallback(Callback):
             if "pruner" in state:
                 state["pruner"] = state["pruner"] | {"snapshot": None, "taylor": None}
             checkpoint["callbacks"] = {CALLBACK_KEY: state}
-        save(checkpoint, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as one inside a copy of the module, holds no engine and nothing of the run."""
-        live = {"_pruner": None, "_usage": None, "_distillation": None, "_module": None, "_patches": ExitStack()}
+        live = {"_engine": None, "_usage": None, "_distillation": None, "_module": None, "_patches": ExitStack()}
         return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")} | live

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, SingleDeviceStrategy
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from prune_kit.compat.lightning import release_gradients, spawns
 from prune_kit.engine import Engine
 
 
@@ -26,7 +26,7 @@ def check_strategy(trainer: Trainer, options: dict[str, Any]) -> None:
         )
     if isinstance(strategy, ModelParallelStrategy) and (used := [key for key, value in options.items() if value]):
         raise ValueError(f"{' and '.join(used)} can't be used with {name}, whose weights are sharded.")
-    if options["shrink_at_target"] and isinstance(strategy.launcher, _MultiProcessingLauncher):
+    if options["shrink_at_target"] and spawns(trainer):
         raise ValueError(
             "shrink_at_target can't be used with ddp_spawn, ddp_fork or ddp_notebook, which load the trained weights "
             "back into the full-size model. Use strategy='ddp'."
@@ -68,7 +68,7 @@ def rewrap(trainer: Trainer) -> None:
     """DDP's buckets have the sizes that the parameters had when it wrapped them."""
     strategy = trainer.strategy
     if isinstance(strategy, DDPStrategy) and isinstance(strategy.model, DistributedDataParallel):
-        strategy.model._remove_autograd_hooks()
+        release_gradients(strategy.model)
         strategy.model = strategy.model.module
         # Lightning wraps on a stream of its own, where DDP's first broadcast would race with the steps around it.
         device = torch.get_device_module(strategy.root_device)

@@ -12,6 +12,7 @@ from torch import nn
 
 from prune_kit.callbacks.averages import averages, renamed
 from prune_kit.model.naming import named_modules, named_tensors
+from prune_kit.surgery.edits import DENSE_ATTRIBUTES, SetAttribute
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.tensors import laid_out_like, replace_tensors
 
@@ -36,6 +37,10 @@ def widen(model: nn.Module, state: Mapping[str, Any]) -> None:
             count * state["shapes"][f"{name}.weight".lstrip(".")][0] // len(modules[name].get_parameter("weight"))
         )
     replace_tensors(model, wider, groups)
+    for edit in Plan.from_state(state["cuts"]).edits:
+        if isinstance(edit, SetAttribute):
+            own = vars(modules[edit.name])
+            own[edit.attribute] = own[DENSE_ATTRIBUTES].pop(edit.attribute)
 
 
 def fit_to_checkpoint(

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from prune_kit.callbacks.discovery import Usage, arguments_of
-from prune_kit.callbacks.dry_run import Step
+from prune_kit.callbacks.dry_run import Step, transferred
 from prune_kit.compat.pytorch import tree_map_only
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example
@@ -27,8 +27,7 @@ def training_calls(trainer: Trainer, usage: Usage, count: int) -> list[Example]:
     with sandbox(strategy.root_device):
         torch.default_generator.manual_seed(trainer.current_epoch)
         for batch, *_ in islice(CombinedLoader(loaders, "max_size_cycle"), count):
-            batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-            batch = strategy.batch_to_device(batch)
+            batch = transferred(trainer, trainer.precision_plugin.convert_input(batch))
             if usage.receiver is None:
                 calls.append(Example((batch,), call=usage.call))
             elif seen := arguments_of(stand_in, usage.receiver, Example((batch,), call=Step(trainer, ""))):

@@ -1,0 +1,85 @@
+"""Where Lightning and DDP have no hook. tests/compat/test_lightning.py checks each patch and name."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from prune_kit.compat.patching import replaced, wrapped
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.callbacks import EarlyStopping
+
+Patch = AbstractContextManager[None]
+_HOOK_KEY = -1
+
+
+def early_stopping_held(stopping: EarlyStopping, held: Callable[[], bool]) -> Patch:
+    """Resetting its scores is not enough: its thresholds would still end the run."""
+    return wrapped(stopping, "_should_skip_check", lambda skips, trainer: skips(trainer) or held())
+
+
+def before_loading_weights(trainer: Trainer, prepare: Callable[[dict[str, Any]], None]) -> Patch:
+    """Callbacks see a checkpoint only after its weights are loaded, too late to change the module's shapes."""
+
+    def load(original: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        prepare(checkpoint)
+        original(checkpoint, *args, **kwargs)
+
+    return wrapped(trainer.strategy, "load_model_state_dict", load)
+
+
+def before_saving_shards(strategy: Any, complete: Callable[[dict[str, Any]], None]) -> None:
+    """ModelParallelStrategy writes past its CheckpointIO plugin.
+
+    This patch alone outlasts the run: a weights-only checkpoint saved afterwards would otherwise lose its cut.
+    """
+
+    def save(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        complete(checkpoint)
+        type(strategy).save_checkpoint(strategy, checkpoint, *args, **kwargs)
+
+    strategy.save_checkpoint = save
+
+
+def loss_changed(trainer: Trainer, change: Callable[[Any], Any]) -> Patch:
+    """`on_before_backward` can read the loss, but not replace it."""
+    return wrapped(
+        trainer.strategy, "backward", lambda backward, loss, *args, **kwargs: backward(change(loss), *args, **kwargs)
+    )
+
+
+def around(trainer: Trainer, method: str, context: Callable[[], AbstractContextManager[Any]]) -> Patch:
+    """Run a method of the strategy within a context. The nearest hooks enclose other callbacks' code too."""
+
+    def run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with context():
+            return original(*args, **kwargs)
+
+    return wrapped(trainer.strategy, method, run)
+
+
+def forward_hook(module: nn.Module, hook: Callable[..., None]) -> Patch:
+    """A hook with keywords. `register_forward_hook` gives each a new key, on which compiled code is guarded."""
+    return replaced(
+        module,
+        _forward_hooks=OrderedDict({**module._forward_hooks, _HOOK_KEY: hook}),
+        _forward_hooks_with_kwargs=OrderedDict({**module._forward_hooks_with_kwargs, _HOOK_KEY: True}),
+    )
+
+
+def release_gradients(replicated: nn.parallel.DistributedDataParallel) -> None:
+    """A discarded wrapper would go on reducing gradients until it is collected."""
+    replicated._remove_autograd_hooks()
+
+
+def spawns(trainer: Trainer) -> bool:
+    """Whether the ranks are children that hand their weights back to this process."""
+    from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
