@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,20 +21,23 @@ from prune_kit.importance.inputs import ScoringInputs
 from prune_kit.importance.penalty import group_lasso
 from prune_kit.importance.taylor import TaylorSums
 from prune_kit.model.checks import check_model
-from prune_kit.model.copying import plain_copy, scratch_copy
+from prune_kit.model.copying import device_of, plain_copy, scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.model.layers import SumsByLayer, check_finite, find_layers, pair_sums
 from prune_kit.model.live import LiveTensors
-from prune_kit.model.naming import named_tensors, tensor_slots, tensors_matching
+from prune_kit.model.naming import is_within, named_tensors, tensor_slots, tensors_matching
 from prune_kit.ops.masking import apply_masks_
-from prune_kit.options import Options, check_number
+from prune_kit.options import TARGETS, WIDTHS, Options, check_number
+from prune_kit.planning.advice import drift_warning
 from prune_kit.planning.analysis import Analysis
 from prune_kit.planning.channels import ChannelPruning
+from prune_kit.planning.mixed import MixedPruning
 from prune_kit.planning.strategy import Strategy
 from prune_kit.planning.weights import WeightPruning
 from prune_kit.recovery.batches import Batches
-from prune_kit.recovery.refit import refit
+from prune_kit.recovery.repair import Repair
 from prune_kit.storage.models import check_format
+from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.tensors import DENSE_SHAPES, dense_shapes
 from prune_kit.training.optimizers import Attachment, forget_autograd_shapes, sliced_state, unwrapped
 from prune_kit.training.zeroing import Zeroing
@@ -50,6 +56,10 @@ class Engine:
         self.options, self.example = options, example
         live, self.sharded = model, bool(sharded_modules(model))
         if self.sharded:
+            if options.calibrated_dimensions:
+                raise ValueError(
+                    f"{options.calibrated_dimensions[0]} needs calibration, which a sharded model can't have."
+                )
             if options.speedup:
                 raise ValueError("speedup can't be used with a sharded model. Give keep_macs instead.")
             model = plain_copy(model)  # gathered once, for the analysis
@@ -57,7 +67,8 @@ class Engine:
         limits: dict[str, float] = {}
         for pattern, limit in options.limits.items():  # a later pattern overrides an earlier one
             limits |= dict.fromkeys(tensors_matching(model, pattern, "max_sparsity"), limit)
-        kind = ChannelPruning if options.granularity == "channel" else WeightPruning
+        channels = MixedPruning if options.calibrated_dimensions else ChannelPruning
+        kind = channels if options.granularity == "channel" else WeightPruning
         self.strategy: Strategy = kind(self.analysis, options, limits)
 
         self._shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
@@ -78,6 +89,9 @@ class Engine:
         self._events = 0
         self.progress = 0.0
         self.shrunk = False
+        self.applied = Plan()
+        """The edits that the live model has had before any shrink."""
+        self.drift: dict[str, Any] | None = None
         self.filter_sums: Mapping[str, Tensor] = {}
         self.follow(live)
 
@@ -85,15 +99,17 @@ class Engine:
         """Go on with a model that has the same tensors in other modules."""
         self.model = self.analysis.model = model
         self._live = LiveTensors(model)
-        self._weights = self._live.getter(layer.weight for layer in self.strategy.layers)
-        self._scored_weights = self._live.getter(layer.weight for layer in self._scored)
-        self._masked_tensors = self._live.getter(self.strategy.masked)
+        present = tensor_slots(model).keys()  # a shrink may have removed modules
+        self._scored_now = [layer for layer in self._scored if layer.weight in present]
+        self._weights = self._live.getter(layer.weight for layer in self.strategy.layers if layer.weight in present)
+        self._scored_weights = self._live.getter(layer.weight for layer in self._scored_now)
+        self._masked_tensors = self._live.getter(name for name in self.strategy.masked if name in present)
         for name, (module, attribute) in tensor_slots(model).items():
             if name in self._dense_shapes and list(getattr(module, attribute).shape) != self._dense_shapes[name]:
                 vars(module).setdefault(DENSE_SHAPES, {})[attribute] = tuple(self._dense_shapes[name])
 
     def summary(self) -> dict[str, Any]:
-        head = {"granularity": self.options.granularity, "progress": self.progress}
+        head = {"granularity": self.options.granularity, "progress": self.progress, "drift": self.drift}
         return head | self.strategy.totals() | self.strategy.details()
 
     @torch.no_grad()
@@ -102,32 +118,49 @@ class Engine:
         l1 = self.score()
         if progress <= self.progress or self.shrunk:
             if l1 is not None and not l1.sum().isfinite():
-                check_finite(self._scored, list(self.filter_sums.values()), "weights")
+                check_finite(self._scored_now, list(self.filter_sums.values()), "weights")
         elif calibration is None:
             self.strategy.select(progress, self.criterion(False), self.scoring_inputs(l1))
+            self.drift = None
+            self._apply_live_plan()
         else:
             self._select_and_refit(progress, l1, calibration)
-        if progress > self.progress:
+        if pruned := progress > self.progress:
             self.progress, self._events, self._taylor = float(progress), self._events + 1, TaylorSums()
         self.apply_masks()
+        if pruned and self.drift and (advice := drift_warning(self.drift, self.options)):
+            warnings.warn(advice, stacklevel=1)
 
     def _select_and_refit(self, progress: float, l1: Tensor | None, calibration: Iterable[Any]) -> None:
         if self.sharded:
             raise ValueError("calibration can't be used with a sharded model.")
-        weights = self._weights()
-        check_finite(self.strategy.layers, weights, "weights")
-        batches = Batches(calibration, self.example, scratch_copy(self.model))
+        check_finite(self.strategy.layers, self._weights(), "weights")
         before = self.strategy.state_dict()
         try:
-            self.strategy.select(progress, self.criterion(True), self.scoring_inputs(l1, batches))
-            masks = self.strategy.masks(weights[0].device)
-            refitted = refit(batches, self.strategy.layers, list(zip(self.strategy.masked, masks)))
+            with torch.inference_mode(False), torch.no_grad():  # scoring and recovery need gradients
+                repair = self.repair(calibration)
+                inputs = self.scoring_inputs(l1, repair.batches)
+                result = self.strategy.repaired(progress, self.criterion(True), inputs, repair)
+                changes = repair.changes(result)
+            self._apply_live_plan()
         except BaseException:
             self.strategy.load_state_dict(before)
             raise
         tensors = self._live.by_name()
-        for name, values in refitted.items():
+        for name, values in changes.items():
             tensors[name].copy_(values)
+        self.drift = asdict(result.drift) if result.drift else None
+
+    def repair(self, calibration: Iterable[Any]) -> Repair:
+        batches = Batches(calibration, self.example, scratch_copy(self.model))
+        return Repair(batches, self.strategy.refitted, self.analysis.ignored, self.options.recover)
+
+    def _apply_live_plan(self) -> None:
+        if (plan := self.strategy.live_plan()).edits and not self.applied.edits:
+            self._edit_live_model(plan)
+            self.applied = plan
+            if self._snapshot is not None:
+                self._snapshot = {name: plan.edited(name, values) for name, values in self._snapshot.items()}
 
     def attach(self, optimizer: Optimizer) -> Attachment:
         optimizer = unwrapped(optimizer)
@@ -167,14 +200,20 @@ class Engine:
         self._cut_live_model()
 
     def _cut_live_model(self) -> None:
-        plan, tensors = self.strategy.plan(), named_tensors(self.model)
-        states = [(optimizer, sliced_state(optimizer, tensors, plan)) for optimizer in self._attachments]
         self.apply_masks()
+        self._edit_live_model(self.strategy.plan())
+        self.shrunk, self._snapshot = True, None
+
+    def _edit_live_model(self, plan: Plan) -> None:
+        tensors = named_tensors(self.model)
+        states = [(optimizer, sliced_state(optimizer, tensors, plan)) for optimizer in self._attachments]
         plan.apply(self.model)
         forget_autograd_shapes(tensors[name] for name in plan.tensor_edits)
         for optimizer, state in states:
             optimizer.state.update(state)
-        self.shrunk, self._snapshot = True, None
+        for name in filter(partial(is_within, modules=plan.removed), tensors):
+            tensors[name].grad = None  # an optimizer keeps its place for the tensor, and now passes it over
+        self.follow(self.model)
 
     @property
     def has_snapshot(self) -> bool:
@@ -196,7 +235,7 @@ class Engine:
     def state_dict(self) -> dict[str, Any]:
         plan = self.strategy.plan()
         return {
-            "format_version": plan.format_version,
+            "format_version": 2 if self.options.calibrated_dimensions else plan.format_version,
             "options": self.options.describe(),
             "progress": self.progress,
             "events": self._events,
@@ -205,6 +244,8 @@ class Engine:
             "dense_shapes": self._dense_shapes,
             "masks": self.strategy.state_dict(),
             "cuts": plan.state_dict(),
+            "applied": self.applied.state_dict(),
+            "drift": self.drift,
             "shrunk": self.shrunk,
             "taylor": self._taylor.total,
             "snapshot": self._snapshot,
@@ -217,6 +258,16 @@ class Engine:
             raise ValueError(
                 f"The state was saved with granularity={saved['granularity']!r}, not {now['granularity']!r}."
             )
+        if (
+            before := [name for name in saved.get("dimensions", ()) if name not in WIDTHS]
+        ) != self.options.calibrated_dimensions:
+            raise ValueError(
+                f"The state was saved with dimensions={saved.get('dimensions', list(WIDTHS))}, so use those again."
+            )
+        if before and state["progress"] and any(saved[name] != now[name] for name in TARGETS):
+            raise ValueError(f"The saved run has planned its {' and '.join(before)}, so its target can't change.")
+        if self.applied.edits and self.applied.state_dict() != state.get("applied"):
+            raise ValueError("The model has been resized, and this state has another size. Load it with a fresh model.")
         if differing := [
             name for name in self._shapes | state["shapes"] if self._shapes.get(name) != state["shapes"].get(name)
         ]:
@@ -235,18 +286,19 @@ class Engine:
             self.strategy.forget_target()
         self.progress, self._events, self._seed = progress, state["events"], state["seed"]
         self._taylor.total = state["taylor"] if saved["ignore"] == now["ignore"] else None
-        self._snapshot = state["snapshot"]
+        self._apply_live_plan()
+        self._snapshot, self.drift = state["snapshot"], state.get("drift")
         if state["shrunk"] and not self.shrunk:
             self._cut_live_model()
         self.apply_masks()
 
     def score(self) -> Tensor | None:
         """One call of the op for all convs, and for whatever else the strategy scores by (K,C) sums."""
-        if not self._scored:
+        if not self._scored_now:
             return None
         with below_autograd():
             sums = pair_sums(self._scored_weights())
-        self.filter_sums = SumsByLayer(self._scored, sums)
+        self.filter_sums = SumsByLayer(self._scored_now, sums)
         return sums.flat
 
     def criterion(self, calibrated: bool) -> Criterion:
@@ -282,7 +334,7 @@ class Engine:
     @torch.compiler.disable
     @torch.no_grad()
     def apply_masks(self, optimizer: Optimizer | None = None) -> None:
-        if self.shrunk or not self._events:
+        if self.shrunk or not self._events or not self.strategy.masked:
             return
         tensors = self._masked_tensors()
         self._zeroing(tensors, self.strategy.masks(tensors[0].device), optimizer)
@@ -290,7 +342,7 @@ class Engine:
     @torch.no_grad()
     def mask(self, tensors: Mapping[str, Tensor]) -> None:
         """Apply the masks to tensors shaped like the model's, such as their running averages."""
-        masks = self.strategy.masks(self._masked_tensors()[0].device)
+        masks = self.strategy.masks(device_of(self.model))
         pairs = [(tensors[name], mask) for name, mask in zip(self.strategy.masked, masks) if name in tensors]
         apply_masks_([local(tensor) for tensor, _ in pairs], [local_rows(t, mask.to(t.device)) for t, mask in pairs])
 
@@ -298,13 +350,20 @@ class Engine:
         return not self._needs_gradients or self._taylor.total is not None
 
     def decisions(self) -> dict[str, Any]:
-        return {"masks": self.strategy.state_dict(), "progress": self.progress, "events": self._events}
+        return {
+            "masks": self.strategy.state_dict(),
+            "progress": self.progress,
+            "events": self._events,
+            "drift": self.drift,
+        }
 
     @torch.no_grad()
     def adopt(self, decisions: Mapping[str, Any]) -> None:
         """Take over what the pruner of an equal model, on another rank, has decided."""
         self.score()
         self.strategy.load_state_dict(decisions["masks"])
+        self._apply_live_plan()
+        self.drift = decisions["drift"]
         if decisions["events"] != self._events:
             self.progress, self._events, self._taylor = decisions["progress"], decisions["events"], TaylorSums()
         self.apply_masks()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from prune_kit.model.checks import check_model
 from prune_kit.model.copying import Model, plain_copy
 from prune_kit.model.example import Example
 from prune_kit.options import Options
+from prune_kit.planning.advice import NEEDS_TRAINING
+from prune_kit.planning.mixed import uncalibrated
 from prune_kit.training.optimizers import Attachment
 
 
@@ -109,9 +112,13 @@ class EnginePruner(Pruner):
 def prune(model: Model, example_inputs: Any, calibration: Iterable[Any] | None = None, **options: Any) -> Model:
     """Prune in one shot: return a smaller copy, and leave `model` alone.
 
-    `calibration` is an iterable of input batches or a DataLoader. With it, the weights that stay are refitted.
+    `calibration` is an iterable of input batches or a DataLoader. With it, the weights that stay are refitted,
+    and then trained briefly to follow the dense model.
     """
-    return pruned_copy(model, example_inputs, calibration, **options).model  # type: ignore[return-value]
+    engine = pruned_copy(model, example_inputs, calibration, **options)
+    if calibration is None and engine.options.fraction_kept < 1:
+        warnings.warn(f"{NEEDS_TRAINING} Pass calibration=loader to avoid that.", stacklevel=2)
+    return engine.model  # type: ignore[return-value]
 
 
 def pruned_copy(
@@ -124,6 +131,8 @@ def pruned_copy(
     """The engine that has shrunk a copy of `model`."""
     check_model(model)
     working, parsed = plain_copy(model), Options.parse(options)
+    if calibration is None and parsed.calibrated_dimensions:
+        raise uncalibrated(parsed)
     if criterion_for(parsed.criterion, False).needs_gradients:
         for original, duplicate in zip(model.parameters(), working.parameters()):
             duplicate.grad = original.grad

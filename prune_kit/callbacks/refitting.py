@@ -15,7 +15,7 @@ from prune_kit.model.copying import plain_copy
 from prune_kit.model.example import Example
 from prune_kit.model.modes import enter_training
 from prune_kit.model.nested import tensors_in
-from prune_kit.recovery.batches import MOST_BYTES_REMEMBERED
+from prune_kit.recovery.batches import MOST_BYTES_ON_DEVICE
 
 FEWEST_SAMPLES, WANTED_SAMPLES = 512, 2048
 SHARE_OF_RUN = 0.25
@@ -29,7 +29,7 @@ def default_batches(trainer: Trainer, layers: int, batch: Any) -> int:
         return 0
     run = trainer.estimated_stepping_batches * trainer.accumulate_grad_batches
     # For each layer, a refit spends about a training step on each batch.
-    affordable = min(SHARE_OF_RUN * run / layers, MOST_BYTES_REMEMBERED / max(inputs.nbytes, 1))
+    affordable = min(SHARE_OF_RUN * run / layers, MOST_BYTES_ON_DEVICE / max(inputs.nbytes, 1))
     count = math.floor(min(affordable, trainer.num_training_batches, math.ceil(WANTED_SAMPLES / max(len(inputs), 1))))
     return count if count * len(inputs) >= FEWEST_SAMPLES and _has_learnt(trainer, batch, inputs) else 0
 

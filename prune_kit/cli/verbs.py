@@ -24,19 +24,20 @@ from prune_kit.compat.extras import require
 from prune_kit.exporting import files as exporting
 from prune_kit.model.naming import nearest
 from prune_kit.options import Options, check_count
+from prune_kit.pruner import pruned_copy
 from prune_kit.reporting.figures import sensitivity_figure
 from prune_kit.reporting.sensitivity import MaskedGroups
 from prune_kit.reporting.table import format_table, measure
-from prune_kit.reporting.text import format_groups, format_sensitivity
+from prune_kit.reporting.text import describe_cut, format_groups, format_sensitivity
 from prune_kit.storage.atomic import atomic_write
 
-_LIMITS = ("ignore", "round_to", "min_channels", "max_sparsity")
+_LIMITS = ("ignore", "round_to", "min_channels", "max_sparsity", "dimensions")
 
 
 def inspect(loaded: LoadedModel, options: dict[str, Any], *, json: bool = False) -> None:
     """Show the channel groups, each one's share of the cost, what is protected, and the reachable minimum."""
     options["round_to"] = options["round_to"] or 1  # where a target needs it, the default rounding gives way
-    summary = prune_kit.Pruner(loaded.network, loaded.example, sparsity=0.0, **options).summary()
+    summary = prune_kit.Pruner(loaded.network, loaded.example, keep_macs=1.0, **options).summary()
     print(dumps(summary, indent=2) if json else format_groups(summary))
 
 
@@ -108,12 +109,17 @@ def prune(
         metric, score_before = _pick(loaded.validate(loaded.network, val_batches), metric)
     calibrated = calibration_batches > 0 and loaded.has_loader("train_dataloader")
     batches = loaded.training_batches(calibration_batches) if calibrated else None
-    small = prune_kit.prune(loaded.network, loaded.example, batches, **options)
+    engine = pruned_copy(loaded.network, loaded.example, batches, **options)
+    small = engine.model
     save_with_origin(loaded.whole_with(small), loaded.specs, output)
     if scored:
         _, score_after = _pick(loaded.validate(small, val_batches), metric)
     before, after = (measure(network, loaded.example) for network in (loaded.network, small))
-    print(format_table(before, after, metric if scored else None, score_before, score_after))
+    print(
+        format_table(before, after, metric if scored else None, score_before, score_after),
+        *describe_cut(engine.summary()),
+        sep="\n",
+    )
     if not loaded.has_weights:
         print("The model's weights are as its constructor made them. Load trained ones with --weights.")
     if not calibrated:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from prune_kit.latency.workload import BYTES, CALL, MACS, TILES, WEIGHTED_KINDS, Workload, stepped
+from prune_kit.model.naming import is_within
 
 # How hard a fit is held to its prior, next to a measurement's relative error.
 PULL_TO_KIND = 0.1
@@ -41,6 +42,10 @@ class LatencyModel:
             before, after = (stepped(widths, pairs) * self._by_pair[touched]).sum((1, 2)).reshape(2, -1)
             saved[own] = before - after
         return saved / (upper - lower)
+
+    def without(self, modules: Collection[str]) -> LatencyModel:
+        stays = np.array([not is_within(op.module, modules) for op in self.workload.ops], dtype=bool)
+        return LatencyModel(self.workload, self.prices * stays[:, None])
 
     def fused(self) -> LatencyModel:
         """For a compiler that makes one pass over memory out of each run of ops between two weighted ones."""

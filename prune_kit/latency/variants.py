@@ -13,11 +13,12 @@ from prune_kit.model.copying import device_of, scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.model.naming import is_within
 from prune_kit.model.nested import tensors_in
+from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.slicing import slicing
 
 
 class Variants:
-    def __init__(self, model: nn.Module, example: Example, graph: Graph, *, on_cpu: bool = False) -> None:
+    def __init__(self, model: nn.Module, example: Example, graph: Graph | None, *, on_cpu: bool = False) -> None:
         self.dense = scratch_copy(model).cpu().float() if on_cpu else scratch_copy(model)
         self.example, self.device, self._graph = example, device_of(self.dense), graph
         if example.outside:
@@ -26,9 +27,14 @@ class Variants:
                     module.forward = _Remembered(module.forward)
             example.run(self.dense)
 
-    def narrowed(self, kept: np.ndarray) -> nn.Module:
+    def edited(self, plan: Plan) -> nn.Module:
+        plan.apply(model := scratch_copy(self.dense))
+        return model
+
+    def narrowed(self, kept: np.ndarray, base: Plan | None = None) -> nn.Module:
         """Which units stay makes no difference to the time, so the first of each group do."""
-        graph, model = self._graph, scratch_copy(self.dense)
+        graph, model = self._graph, self.edited(base or Plan())
+        assert graph is not None
         ends = graph.sizes.cumsum() - graph.sizes + kept
         slicing(graph, np.arange(graph.sizes.sum()) < ends[graph.group_of_unit], model).apply(model)
         return model

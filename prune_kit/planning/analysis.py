@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
 from torch import nn
 
+from prune_kit.graph.groups import Protected
+from prune_kit.graph.tape import Tape
+from prune_kit.graph.tracer import trace
+from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.model.naming import Pattern, tensors_matching
+from prune_kit.planning.blocks import Branch, find_branches
 from prune_kit.planning.channel_analysis import ChannelAnalysis, analyse
+from prune_kit.planning.resolution import Size, find_sizes
+from prune_kit.recovery.batches import rows_of
+from prune_kit.surgery.plan import Plan
 
 
 class Analysis:
@@ -25,3 +34,24 @@ class Analysis:
     @cached_property
     def channels(self) -> ChannelAnalysis:
         return analyse(self.model, self.example, self.ignored)
+
+    @cached_property
+    def small_example(self) -> Example:
+        """Two samples show as much as the whole batch does, unless the model insists on its size."""
+        with suppress(Exception):  # the user's forward can raise anything
+            (small := rows_of(self.example, slice(2))).run(scratch_copy(self.model))
+            return small
+        trace(self.model, self.example)  # says what is wrong, if the example itself doesn't run
+        return self.example
+
+    @cached_property
+    def _tape(self) -> Tape:
+        return Tape(scratch_copy(self.model), self.small_example)
+
+    @cached_property
+    def blocks(self) -> tuple[list[Branch], list[Protected]]:
+        return find_branches(self.model, self.small_example, self._tape, self.ignored)
+
+    @cached_property
+    def resolution(self) -> tuple[dict[Size, Plan], str | None]:
+        return find_sizes(self.model, self.small_example, self._tape)

@@ -55,13 +55,11 @@ class ChannelPruning(Strategy):
         self._channels = ChannelCount(graph)
         costs: dict[str, Cost] = {"keep_params": self._params, "sparsity": self._channels}
         self._cost = costs.get(options.target[0], self._macs)
-        self._steps = self._coarsest_steps(limits)
+        self.steps = self._coarsest_steps(limits)
         # For the way to the target. Losing 8 of 16 channels at once can set off a spike that training never mends.
         self._fine_steps = WidthSteps(graph, 1, options.min_channels, limits)
         # Where all groups are cut alike, the final widths don't depend on any score.
-        self._even_widths = Allocator(self._steps, self._cost, graph.sizes, self._steps.minimum).evenly(
-            self._budget(1.0)
-        )
+        self._even_widths = Allocator(self.steps, self._cost, graph.sizes, self.steps.minimum).evenly(self._budget(1.0))
         self._scorer, self._ranking = UnitScorer(graph, self.layers), Ranking(graph)
         self._layout = ChannelMasks(graph)
         self.masked = self._layout.names
@@ -109,28 +107,37 @@ class ChannelPruning(Strategy):
     def forget_target(self) -> None:
         self._final = None
 
-    def _time(self, criterion: Criterion, scores: np.ndarray) -> None:
-        graph, steps, scores = self.graph, self._steps, np.abs(scores)
+    def ranked(self, criterion: Criterion, inputs: ScoringInputs) -> tuple[np.ndarray, np.ndarray]:
+        """The order in which units go, and what a unit loses on each of `steps`."""
+        scores = self._scores(criterion, inputs)
+        return self._ranking.order(scores, self.keep), self._losses(criterion, scores)
+
+    def _losses(self, criterion: Criterion, scores: np.ndarray) -> np.ndarray:
         # Only calibration tells what a group is worth beside another. Without it, each counts the same.
-        criterion = criterion if criterion.needs_calibration else Lamp()
-        losses = step_losses(graph, steps, criterion, scores, self.keep, self._ranking.order(scores, self.keep))
-        model, example = self._analysis.model, self._analysis.example
-        kept, speedup = plan_widths(model, example, graph, steps, steps.rising(losses), self._options)
-        self._final = {"kept": kept.tolist(), "speedup": float(speedup)}
+        criterion, scores = criterion if criterion.needs_calibration else Lamp(), np.abs(scores)
+        order = self._ranking.order(scores, self.keep)
+        return self.steps.rising(step_losses(self.graph, self.steps, criterion, scores, self.keep, order))
+
+    def _time(self, criterion: Criterion, scores: np.ndarray) -> None:
+        model, example, losses = self._analysis.model, self._analysis.example, self._losses(criterion, scores)
+        self.fix(*plan_widths(model, example, self.graph, self.steps, losses, self._options))
+
+    def fix(self, kept: np.ndarray, speedup: float | None) -> None:
+        """Make these the final widths, whatever the target."""
+        self._final = {"kept": kept.tolist(), "speedup": speedup and float(speedup)}
 
     def select(self, progress: float, criterion: Criterion, inputs: ScoringInputs) -> None:
         scores = self._scores(criterion, inputs)
         order = self._ranking.order(scores, self.keep)
-        if self._options.speedup:
-            if self._final is None:
-                self._time(criterion, scores)
-            assert self._final is not None
+        if self.awaits_timing:
+            self._time(criterion, scores)
+        if self._final is not None:
             kept = np.minimum(self.kept, self._fine_steps.part_way(np.array(self._final["kept"]), progress))
         else:
-            kept = self._within_budget(1.0, criterion, scores, order, self._steps.minimum)
+            kept = self._within_budget(1.0, criterion, scores, order, self.steps.minimum)
             if progress < 1:  # masks only grow, so a detour now could rule out the widths that land on the target
                 kept = self._within_budget(progress, criterion, scores, order, kept)
-        self._set_keep(self._ranking.highest(order, kept))
+        self.set_keep(self._ranking.highest(order, kept))
 
     def _budget(self, progress: float) -> float:
         return self._cost.total(self.graph.sizes) * (1 - progress * (1 - self._options.fraction_kept))
@@ -141,14 +148,14 @@ class ChannelPruning(Strategy):
         by_layer = (self._options.scope or ("global" if criterion.estimates_loss else "layer")) == "layer"
         if by_layer and progress == 1 and (self._even_widths <= self.kept).all():
             return self._even_widths
-        steps = self._steps if progress == 1 else self._fine_steps
+        steps = self.steps if progress == 1 else self._fine_steps
         allocator, budget = Allocator(steps, self._cost, steps.at_most(self.kept), floor), self._budget(progress)
         if by_layer:
             return allocator.evenly(budget)
         losses = steps.rising(step_losses(self.graph, steps, criterion, scores, self.keep, order))
         return (allocator.by_loss if criterion.estimates_loss else allocator.in_order)(budget, losses)
 
-    def _set_keep(self, keep: np.ndarray) -> None:
+    def set_keep(self, keep: np.ndarray) -> None:
         self.keep = keep
         self._flat.copy_(self._layout.flat(keep))
 
@@ -170,7 +177,7 @@ class ChannelPruning(Strategy):
             )
 
     def totals(self) -> dict[str, Any]:
-        widths = {"dense": self.graph.sizes, "kept": self.kept, "minimum": self._steps.minimum}
+        widths = {"dense": self.graph.sizes, "kept": self.kept, "minimum": self.steps.minimum}
         return {
             "sparsity": 1 - self._channels.total(widths["kept"]) / self._channels.total(widths["dense"]),
             "macs": {key: round(self._macs.total(kept)) for key, kept in widths.items()},
@@ -187,7 +194,7 @@ class ChannelPruning(Strategy):
                 "layers": list(group.layers),
                 "width": group.width,
                 "kept": int(kept[index]) * group.channels_per_unit,
-                "minimum": int(self._steps.minimum[index]) * group.channels_per_unit,
+                "minimum": int(self.steps.minimum[index]) * group.channels_per_unit,
                 "macs_share": float(macs[index]),
                 "params_share": float(params[index]),
             }
@@ -218,5 +225,5 @@ class ChannelPruning(Strategy):
             )
         whole = {name: torch.ones(size, dtype=torch.bool) for name, size in widths.items()}
         keep = [saved[name] if len(saved.get(name, ())) == size else whole[name] for name, size in widths.items()]
-        self._set_keep(torch.cat(keep).numpy())
+        self.set_keep(torch.cat(keep).numpy())
         self._final = state["plan"] if list(saved) == list(widths) else None

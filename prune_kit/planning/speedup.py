@@ -9,23 +9,18 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from prune_kit.compat.extras import require
 from prune_kit.graph.groups import Graph
 from prune_kit.latency.model import LatencyModel, fit_to_totals
-from prune_kit.latency.probes import time_ops
-from prune_kit.latency.runtimes import Clock, clock, compare
-from prune_kit.latency.variants import Variants
-from prune_kit.latency.workload import Workload
-from prune_kit.model.copying import device_of
+from prune_kit.latency.runtimes import Clock
+from prune_kit.latency.timer import Timer
 from prune_kit.model.example import Example
-from prune_kit.model.modes import sandbox
 from prune_kit.options import Options
 from prune_kit.planning.allocation import Allocator
 from prune_kit.planning.widths import WidthSteps
+from prune_kit.surgery.plan import Plan
 
 # As multiples of the target. Aiming above it leaves room for the noise in someone else's timing.
 LOWEST, AIM, HIGHEST = 1.01, 1.03, 1.055
@@ -38,7 +33,6 @@ MOST_WAITING_SECONDS = 20.0  # for slow spells of the host to pass, in one plan
 # The share of each width that a probe keeps, and the alignment that it looks for near there.
 PROBES = ((0.87, 8), (0.75, 64), (0.68, 16), (0.58, 1), (0.5, 64), (0.42, 32), (0.33, 8), (0.24, 32), (0.13, 16))
 NEAR = 0.07
-OP_BY_OP = ("eager", "cuda_graph")  # runtimes that fuse nothing
 
 
 class Trial(NamedTuple):
@@ -50,46 +44,51 @@ def plan_widths(
     model: nn.Module, example: Example, graph: Graph, steps: WidthSteps, losses: np.ndarray, options: Options
 ) -> tuple[np.ndarray, float]:
     """The units that each group keeps, and the speed-up that was measured with them."""
-    runtime = options.runtime
-    if runtime == "onnxruntime":
-        require("onnx", "runtime='onnxruntime'")
-    with (
-        torch.inference_mode(False),  # its tensors don't say when an op has written to them
-        sandbox(device_of(model)),
-        torch.compiler.set_stance("force_eager" if runtime in OP_BY_OP else "default"),
-    ):
-        variants = Variants(model, example, graph, on_cpu=runtime == "onnxruntime")
-        return _Search(variants, graph, steps, losses, options).run()
+    timer = Timer(model, example, graph, options.runtime)
+    with timer.running():
+        search = WidthSearch(timer, graph, steps, options.target[1], Plan(), Trial(graph.sizes, 1.0), steps.minimum)
+        if search.floor.speedup < options.target[1]:
+            raise too_slow(options, len(graph.protected), search.floor.speedup, timer.dense_seconds)
+        return search.run(losses)
 
 
-class _Search:
-    """Closes in on the target from a `slow` trial and a `fast` one. The next lies between them in every group."""
+class WidthSearch:
+    """Closes in on the target from a `slow` trial and a `fast` one. The next lies between them in every group.
+
+    All trials have the edits in `base`, which alone give `start`.
+    """
 
     def __init__(
-        self, variants: Variants, graph: Graph, steps: WidthSteps, losses: np.ndarray, options: Options
+        self,
+        timer: Timer,
+        graph: Graph,
+        steps: WidthSteps,
+        target: float,
+        base: Plan,
+        start: Trial,
+        minimum: np.ndarray,
     ) -> None:
-        self._variants, self._sizes, self._steps, self._losses = variants, graph.sizes, steps, losses
-        self._target, self._runtime = options.target[1], options.runtime
-        self._dense, self._dense_seconds = clock(self._runtime, variants, variants.dense), math.nan
-        self._trials = [Trial(graph.sizes, 1.0)]
+        self._timer, self._graph, self._sizes, self._steps = timer, graph, graph.sizes, steps
+        self._target, self._runtime, self._base, self._trials = target, timer.runtime, base, [start]
         # What is left of the narrowest model's time is the host's launches, and the ops that no width changes.
-        self._narrowest, self._waited = self._clock(steps.minimum), 0.0
-        self._floor = self._time(steps.minimum, self._narrowest, lambda speedup: speedup < 1.2 * self._target)
-        if self._floor.speedup < self._target:
-            raise _out_of_reach(options, graph, self._floor.speedup, self._dense_seconds)
-        self._aim = min(AIM * self._target, (self._target + self._floor.speedup) / 2)
+        self._narrowest, self._waited = self._clock(minimum), 0.0
+        self.floor = self._time(minimum, self._narrowest, lambda speedup: speedup < 1.2 * target)
+        self._aim = min(AIM * target, (target + self.floor.speedup) / 2)
 
-        self._workload, probes = Workload(variants.dense, variants.example, graph), probe_widths(graph, steps)
-        self._per_op: LatencyModel | None = None
-        if callable(self._runtime):  # its device may be anything, so how this one runs each op says nothing
-            for kept in tqdm(probes[1:], "Timing probes", unit="model", leave=False, disable=None):
-                self._time(kept, self._clock(kept), lambda _: False)
-        else:
-            eager = time_ops(variants, self._workload, probes)
-            self._per_op = eager if self._runtime in OP_BY_OP else eager.fused()
+    def _op_model(self) -> LatencyModel | None:
+        probes = probe_widths(self._graph, self._steps)
+        if not callable(self._runtime):
+            # At another image size, each op's share is about the same, and the trials correct the scale.
+            return self._timer.per_op(probes).without(self._base.removed)
+        # The function's device may be anything, so how this one runs each op says nothing.
+        for kept in tqdm(probes[1:], "Timing probes", unit="model", leave=False, disable=None):
+            self._time(kept, self._clock(kept), lambda _: False)
+        return None
 
-    def run(self) -> Trial:
-        target, slow, fast = self._target, self._trials[0], self._floor
+    def run(self, losses: np.ndarray) -> Trial:
+        """`floor` must meet the target."""
+        self._losses, self._per_op = losses, self._op_model()
+        target, slow, fast = self._target, self._trials[0], self.floor
         lowest = min(LOWEST * target, (target + self._aim) / 2)
         patience = PATIENT_BUILDS if self._runtime in ("compile", "onnxruntime") else PATIENT_TRIALS
         widest = fast  # of those that meet the target
@@ -114,22 +113,25 @@ class _Search:
         return widest
 
     def _on_floor(self, trial: Trial) -> bool:
-        return trial.speedup > FLAT * self._floor.speedup
+        return trial.speedup > FLAT * self.floor.speedup
 
     def _propose(self, slow: Trial, fast: Trial) -> np.ndarray | None:
         widths, speedups = zip(*self._trials)
-        latency = self._per_op or fit_to_totals(self._workload, widths, self._dense_seconds / np.array(speedups))
+        latency = self._per_op or fit_to_totals(
+            self._timer.workload, widths, self._timer.dense_seconds / np.array(speedups)
+        )
         room = latency.saved(slow.kept, fast.kept)
         # Predicted seconds for the whole of the dense time, going by the timings on either side.
         scale = room / max(1 / slow.speedup - 1 / fast.speedup, 1e-9)
         needed = 1 / slow.speedup - 1 / self._aim
         if self._on_floor(fast):
             # Narrowing hides behind the launches there, so `fast` says little about the way down to it.
-            if slow.speedup > math.sqrt(self._aim):
-                scale = min(scale, latency.saved(self._sizes, slow.kept) / (1 - 1 / slow.speedup))
+            start = self._trials[0].speedup
+            if slow.speedup > math.sqrt(start * self._aim):
+                scale = min(scale, latency.saved(self._sizes, slow.kept) / (1 / start - 1 / slow.speedup))
             elif slow is self._trials[0]:
-                scale = min(scale, self._dense_seconds)
-            if fast is not self._floor:
+                scale = min(scale, self._timer.dense_seconds)
+            if fast is not self.floor:
                 scale = min(scale, room / 2 / needed)
         slack = scale * (AIM - LOWEST) / self._aim / 2
         steps, wide, narrow = self._steps, slow.kept, fast.kept
@@ -143,11 +145,11 @@ class _Search:
         return np.minimum(wide, steps.after(taken)) if len(taken) else None
 
     def _clock(self, kept: np.ndarray) -> Clock:
-        return clock(self._runtime, self._variants, self._variants.narrowed(kept))
+        return self._timer.clock(self._timer.variants.narrowed(kept, self._base))
 
     def _outside_slow_spells(self, narrow: Clock) -> float:
         """While even the narrowest model misses the target, a miss is the host's doing, which no width mends."""
-        allowed = self._dense_seconds / self._target
+        allowed = self._timer.dense_seconds / self._target
         while True:
             start, seconds = time.monotonic(), narrow()
             is_patient = self._runtime == "eager" and self._waited < MOST_WAITING_SECONDS
@@ -156,17 +158,16 @@ class _Search:
             self._waited += time.monotonic() - start
 
     def _time(self, kept: np.ndarray, narrow: Clock, precise: Callable[[float], bool]) -> Trial:
-        speedup, self._dense_seconds = compare(self._dense, narrow, precise)
-        self._trials.append(Trial(kept, speedup))
+        self._trials.append(Trial(kept, self._timer.speedup(narrow, precise)))
         return self._trials[-1]
 
 
-def _out_of_reach(options: Options, graph: Graph, reachable: float, dense_seconds: float) -> ValueError:
+def too_slow(options: Options, protected: int, reachable: float, dense_seconds: float) -> ValueError:
     dense = 1e3 * dense_seconds
     return ValueError(
         f"speedup={options.speedup} is out of reach: the furthest reachable is "
         f"speedup={math.floor(100 * reachable) / 100:.2f}. With every width at its minimum (min_channels="
-        f"{options.min_channels}, max_sparsity={options.max_sparsity}, {len(graph.protected)} protected widths), "
+        f"{options.min_channels}, max_sparsity={options.max_sparsity}, {protected} protected widths), "
         f"a forward still takes {dense / reachable:.3g} ms of the dense {dense:.3g} ms. "
         "A small batch, or a light model on a fast GPU, is bound by launching ops, whatever their width: give the "
         "batch and the runtime that you deploy with, such as runtime='cuda_graph'."

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from prune_kit.importance.criteria import Criterion
 from prune_kit.importance.inputs import ScoringInputs
 from prune_kit.model.layers import Layer
+from prune_kit.recovery.repair import Cut, Repair, Repaired
 from prune_kit.surgery.plan import Plan
 
 
@@ -46,6 +47,20 @@ class Strategy(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def repaired(self, progress: float, criterion: Criterion, inputs: ScoringInputs, repair: Repair) -> Repaired:
+        """`select`, and find the weights that make up for it. The caller restores the state if this raises."""
+        self.select(progress, criterion, inputs)
+        return repair(Cut(list(zip(self.masked, self.masks(repair.batches.device)))))
+
+    @property
+    def refitted(self) -> list[Layer]:
+        """The layers whose weights a refit may change."""
+        return self.layers
+
+    def live_plan(self) -> Plan:
+        """The part of `plan` that no mask can stand for, so that it takes effect before the shrink."""
+        return Plan()
 
     def plan(self) -> Plan:
         """What turns the full-size model into the smaller one."""

@@ -1,122 +1,182 @@
-"""The user's calibration data as calls of the model."""
+"""Calibration data as batches to fit on, and others that are held out."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import methodcaller
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prune_kit.compat.pytorch import tree_map_only
+from prune_kit.compat.pytorch import tree_flatten, tree_unflatten
+from prune_kit.graph.tape import Tape
+from prune_kit.graph.tracer import count_macs
 from prune_kit.model.copying import device_of
+from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
+from prune_kit.model.modes import full_precision
 from prune_kit.model.nested import tensors_in
+from prune_kit.recovery.reading import mapped, read_calls, samples_in
 
-# The data is read once for each layer, and a fit gains nothing from more.
-MOST_SAMPLES = 4096
-MOST_BYTES_REMEMBERED = 2**30
+HELD_OUT_EVERY, MOST_HELD_OUT, HELD_OUT_RUN = 8, 256, 16
+MOST_BYTES_ON_DEVICE = 2**30
+LARGEST_BATCH = 128
+# What one batch's activations may take in float32.
+CPU_ACTIVATION_BYTES, GPU_ACTIVATION_BYTES = 2 * 2**30, 12 * 2**30
 
 
 class Batches:
-    """Can be read again and again. `reference` is a float32 scratch copy of the model before this event."""
+    """`reference` is a float32 scratch copy of the model before this event.
+
+    Where the model treats samples one by one, they are pooled, and batched anew at a size that suits the device.
+    """
 
     def __init__(self, source: Iterable[Any], example: Example, reference: nn.Module) -> None:
-        if isinstance(source, Tensor):
-            source = source.split(64)
-        if not isinstance(source, Iterable) or isinstance(source, str | Mapping):
-            raise TypeError(
-                f"calibration must be an iterable of batches or a DataLoader; got a {type(source).__name__}."
-            )
-        self._source, self._example, self.reference = source, example, reference.float()
-        self.device = device_of(reference)
-        self.outside = example.outside
-        self._remembered = self._remember()
+        self.reference, self.device, self.outside = reference.float(), device_of(reference), example.outside
+        calls = read_calls(source, example)
+        with full_precision(self.device):
+            self._arrange(calls)
 
-    def calls(self, most_samples: int = MOST_SAMPLES) -> Iterator[Example]:
-        samples = 0
-        for call in self._remembered or self._read():
-            yield call
-            samples += _samples_in(call)
-            if samples >= most_samples:
-                return
-
-    def _remember(self) -> list[Example]:
-        """Check the data, and keep it unless it is large and can be read again: decoding images is slow."""
-        in_memory, calls, size = isinstance(self._source, Sequence), [], 0
-        for call in self._read():
-            tensors = list(tensors_in((call.args, call.kwargs)))
-            if not all(tensor.isfinite().all() for tensor in tensors):
-                raise ValueError("A calibration batch holds NaN or infinite values. Nothing was pruned.")
-            if not in_memory:
-                size += sum(tensor.nbytes for tensor in tensors)
-                if size > MOST_BYTES_REMEMBERED and not isinstance(self._source, Iterator):
-                    return []
-                # A copy, since a loader may reuse its buffers. On the device, since each layer reads it again.
-                kept = methodcaller("to", "cpu" if size > MOST_BYTES_REMEMBERED else self.device, copy=True)
-                args, kwargs = tree_map_only(Tensor, kept, (call.args, dict(call.kwargs)))
-                call = dataclasses.replace(call, args=args, kwargs=kwargs)
-            calls.append(call)
-        if not calls:
-            raise ValueError("calibration holds no samples.")
-        return calls
-
-    def _read(self) -> Iterator[Example]:
-        samples = 0
-        with torch.random.fork_rng([]):  # a DataLoader draws from the global generator
-            torch.default_generator.manual_seed(0)
-            batches = iter(self._source)
-        while samples < MOST_SAMPLES:
-            with torch.random.fork_rng([]):
-                torch.default_generator.manual_seed(samples)
-                batch = next(batches, None)
-            if batch is None:
-                return
-            call = self._as_call(batch)
-            if not any(True for _ in tensors_in((call.args, call.kwargs))):
-                raise ValueError(f"A calibration batch holds no tensor: it is a {type(batch).__name__}.")
-            if count := _samples_in(call):
-                samples += count
-                yield call
-
-    def _as_call(self, batch: Any) -> Example:
-        """Take from a batch what the example has, and leave the labels."""
-        if isinstance(batch, Example):
-            return batch
-        example = self._example
-        args, kwargs = example.args, dict(example.kwargs)
-        first = args[0] if args else None
-        if isinstance(batch, Mapping) and not isinstance(first, Mapping):
-            if isinstance(first, Tensor):
-                args = (_input_among(batch, first), *args[1:])
-            kwargs |= {key: batch[key] for key in kwargs if key in batch}
-        elif isinstance(batch, list | tuple) and not (isinstance(first, list | tuple) and isinstance(batch[0], Tensor)):
-            wanted = len(args) or (0 if kwargs else 1)
-            args = (*batch[:wanted], *args[len(batch) :])
-            kwargs |= {} if wanted else dict(zip(kwargs, batch))
-        elif args or not kwargs:
-            args = (batch, *args[1:])
+    def _arrange(self, calls: list[Example]) -> None:
+        self.pool = _pooled(calls)
+        if self.pool and not self._treats_samples_alone(self.pool):
+            self.pool = None
+        first = rows_of(self.pool, slice(2)) if self.pool else calls[0]
+        with blaming_the_batch():
+            self.tape = Tape(self.reference, first)
+            self.sample_macs = count_macs(self.reference, first) / samples_in(first)
+        self.sample_bytes = max(self.tape.written_bytes, 1) / samples_in(first)
+        if self.pool:
+            self._divide(self.pool)
         else:
-            kwargs[next(iter(kwargs))] = batch
-        return dataclasses.replace(example, args=args, kwargs=kwargs)
+            self.batch_size, held = samples_in(first), _held_out(len(calls), 1).tolist()
+            self.fitted = [call for call, out in zip(calls, held) if not out]
+            self.held_out = [call for call, out in zip(calls, held) if out]
+        self.samples = sum(map(samples_in, self.fitted))
 
-
-def _samples_in(call: Example) -> int:
-    first = next(tensors_in((call.args, call.kwargs)))
-    return len(first) if first.ndim else 1
-
-
-def _input_among(batch: Mapping[str, Any], example: Tensor) -> Tensor:
-    kind = (example.ndim, example.shape[1:2], example.is_floating_point())
-    fitting = [
-        key
-        for key, value in batch.items()
-        if isinstance(value, Tensor) and (value.ndim, value.shape[1:2], value.is_floating_point()) == kind
-    ]
-    if len(fitting) != 1:
-        raise ValueError(
-            f"Can't tell which of a calibration batch's keys {list(batch)} is the input. Pass the inputs alone."
+    def _divide(self, pool: Example) -> None:
+        room = CPU_ACTIVATION_BYTES
+        if self.device.type == "cuda":
+            room = min(GPU_ACTIVATION_BYTES, torch.cuda.get_device_properties(self.device).total_memory // 6)
+        self.batch_size = max(1, min(LARGEST_BATCH, int(room / self.sample_bytes)))
+        self.batch_size -= self.batch_size % 8 if self.batch_size > 8 else 0
+        held = _held_out(samples_in(pool), min(max(samples_in(pool) // 32, 1), HELD_OUT_RUN))
+        fitted = (~held).nonzero()[:, 0]
+        fitted = fitted[torch.randperm(len(fitted), generator=torch.Generator().manual_seed(0))]
+        fits = sum(tensor.nbytes for tensor in tensors_in((pool.args, pool.kwargs))) <= MOST_BYTES_ON_DEVICE
+        self.pool, held_out = (
+            mapped(rows_of(pool, rows), lambda tensor: tensor.to(self.device if fits else "cpu"))
+            for rows in (fitted, held.nonzero()[:, 0])
         )
-    return batch[fitting[0]]
+        self.fitted, self.held_out = (_pieces(part, self.batch_size) for part in (self.pool, held_out))
+
+    def _treats_samples_alone(self, pool: Example) -> bool:
+        """Not so where the first axis is time, or the nodes of a graph, or where the output is a loss."""
+        count = min(samples_in(pool), 4)
+        try:
+            together, alone = (
+                list(tensors_in(rows_of(pool, rows).run(self.reference)))
+                for rows in (slice(count), slice(count // 2, count))
+            )
+            return count > 1 and all(
+                len(all_rows) == count and (all_rows[count // 2 :] - some).float().norm() <= 1e-3 * some.float().norm()
+                for all_rows, some in zip(together, alone, strict=True)
+            )
+        except Exception:  # the user's forward can raise anything
+            return False
+
+    @property
+    def judging(self) -> list[Example]:
+        """The held-out batches. With too little data to spare any, those that are fitted on."""
+        return self.held_out or self.fitted
+
+    def probes(self, samples: int, batch_size: int) -> list[Example]:
+        """About `samples` of the judging samples, in batches of at most `batch_size` where they can be divided."""
+        calls = [piece for call in self.judging for piece in _pieces(call, batch_size)] if self.pool else self.judging
+        return _first(calls, samples)
+
+    def affordable(self, cpu_macs: float, fewest: int) -> int:
+        """How many samples a pass of that many MACs on a CPU has room for. A GPU is allowed twenty times the work."""
+        return max(fewest, int(cpu_macs * (1 if self.device.type == "cpu" else 20) / max(self.sample_macs, 1)))
+
+    def limited(self, samples: int) -> Batches:
+        """The same data, with about `samples` to fit on."""
+        if samples >= self.samples:
+            return self
+        fewer = copy.copy(self)
+        fewer.fitted = _first(self.fitted, samples)
+        return fewer
+
+    def draw(self, size: int, generator: torch.Generator) -> Example:
+        """A random batch to train on."""
+        if self.pool:
+            return rows_of(self.pool, torch.randperm(self.samples, generator=generator)[:size])
+        return self.fitted[int(torch.randint(len(self.fitted), (), generator=generator))]
+
+
+@contextmanager
+def blaming_the_batch() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the user's forward can raise anything
+        raise ValueError(f"The model does not run on a calibration batch: {first_line(error)}") from error
+
+
+def _held_out(count: int, run: int) -> Tensor:
+    """Runs of neighbours, spread evenly. In sorted data they are then of classes that the fit has not seen."""
+    every = max(HELD_OUT_EVERY, math.ceil(count / MOST_HELD_OUT))
+    held = torch.arange(count) // run % every == every - 1
+    held[-1] |= count > 1 and not held.any()
+    return held
+
+
+def rows_of(call: Example, rows: slice | Tensor) -> Example:
+    count = samples_in(call)
+
+    def chosen(tensor: Tensor) -> Tensor:
+        if tensor.shape[:1] != (count,):
+            return tensor
+        return tensor[rows if isinstance(rows, slice) else rows.to(tensor.device, non_blocking=True)]
+
+    return mapped(call, chosen)
+
+
+def _first(calls: list[Example], samples: int) -> list[Example]:
+    return calls[: int(np.searchsorted(np.cumsum(list(map(samples_in, calls))), samples)) + 1]
+
+
+def _pieces(call: Example, size: int) -> list[Example]:
+    return [rows_of(call, slice(start, start + size)) for start in range(0, samples_in(call), size)]
+
+
+def _pooled(calls: list[Example]) -> Example | None:
+    """All calls as one, if they differ only in the rows of their tensors."""
+    leaves, structures = zip(*(tree_flatten((call.args, dict(call.kwargs))) for call in calls))
+    if any(structure != structures[0] or call.call != calls[0].call for structure, call in zip(structures, calls)):
+        return None
+    counts, joined = list(map(samples_in, calls)), []
+    for column in zip(*leaves):
+        first = column[0]
+        if not isinstance(first, Tensor):
+            if not all(leaf is first or (isinstance(leaf, int | float | str) and leaf == first) for leaf in column):
+                return None
+            if any(True for _ in tensors_in(first)):  # inside an object that can't be taken apart
+                return None
+            joined.append(first)
+        elif not all(isinstance(leaf, Tensor) and leaf.dtype == first.dtype for leaf in column):
+            return None
+        elif all(leaf.shape == (count, *first.shape[1:]) for leaf, count in zip(column, counts)):
+            joined.append(torch.cat(column))
+        elif all(torch.equal(leaf, first) for leaf in column):
+            joined.append(first)
+        else:
+            return None
+    args, kwargs = tree_unflatten(joined, structures[0])
+    return dataclasses.replace(calls[0], args=args, kwargs=kwargs)

@@ -14,6 +14,8 @@ MOST_INPUTS = 10_000
 DAMPING = 1e-4
 # With few rows for each unknown, a fit follows noise. This much more damping applies at one row each.
 SCARCITY_DAMPING = 0.1
+# A layer takes no further batch once it has both this many samples and this many rows for each unknown.
+ENOUGH_SAMPLES, ENOUGH_ROWS = 256, 256
 
 
 def has_gram(layer: Layer) -> bool:
@@ -34,6 +36,9 @@ class Gram:
             self.targets = _accumulate(self.targets, targets, patches)
         self.rows += patches.shape[2]
 
+    def has_enough(self, samples: int) -> bool:
+        return samples >= ENOUGH_SAMPLES and self.rows >= ENOUGH_ROWS * max(self.inputs.shape, default=1)
+
     def damping(self, layer: str) -> Tensor:
         """What to add to the diagonal: positive even for dead channels, so that the matrix is never singular."""
         if not (self.inputs.isfinite().all() and self.targets.isfinite().all()):
@@ -50,5 +55,8 @@ class Gram:
 
 
 def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    with torch.autocast(left.device.type, enabled=False):
-        return left @ right.mT if total.ndim == 0 else total.baddbmm_(left, right.mT)
+    return left @ right.mT if total.ndim == 0 else total.baddbmm_(left, right.mT)
+
+
+def most_precise(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64

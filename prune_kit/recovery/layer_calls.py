@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 from prune_kit.graph.call import op_name
 from prune_kit.graph.layer_rules import CONVS
-from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.model.naming import named_tensors
 from prune_kit.ops import im2col
+from prune_kit.recovery.batches import blaming_the_batch
 
-# After one of these, the rows of a pruned model no longer pair up with those of the original, as in a detector's head.
-SELECTIONS = {"topk", "sort", "argsort", "nonzero", "masked_select", "unique", "multinomial", "torchvision.nms"}
 CHUNK_VALUES = 2**25  # patches in memory at a time: 128 MiB
 CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 
@@ -33,7 +30,14 @@ class LayerCall:
     op: Callable[..., Tensor]
     arguments: dict[str, Any]
     output: Tensor
-    after_selection: bool
+
+    @classmethod
+    def of(cls, weight: str, op: Callable[..., Tensor], args: Any, kwargs: Any, output: Tensor) -> LayerCall:
+        return cls(weight, op, dict(zip(CONV_ARGUMENTS, args)) | (kwargs or {}), output)
+
+    def with_weight(self, weight: Tensor, bias: Tensor) -> Tensor:
+        """What the layer would give with another weight, [outputs, inputs, ...], and bias."""
+        return self.op(**self.arguments | {"input": self.arguments["input"].detach(), "weight": weight, "bias": bias})
 
     def patches(self, channels: Tensor | None = None) -> Iterator[Tensor]:
         """The rows of X in `output = X Wᵀ`, in chunks of [groups, inputs, rows], over the given input channels."""
@@ -80,38 +84,35 @@ def _each_axis(value: int | Iterable[int], rank: int) -> tuple[int, ...]:
     return values * (rank // len(values))
 
 
-class Enough(BaseException):
-    """Raised by a watcher to end the forward early."""
+def weight_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The weight of a call of the op `name`, or None unless that is an op that `LayerCall` can describe."""
+    if name in CONVS or name == "linear":
+        return args[1] if len(args) > 1 else kwargs["weight"]
+    return None
 
 
 class LayerWatcher(TorchFunctionMode):
-    """Calls a watcher with each run of the named weights of `model`."""
+    """Calls a watcher with each run of the named weights of `model`. A tensor that it returns replaces the output."""
 
     def __init__(self, model: nn.Module, weights: Iterable[str]) -> None:
         super().__init__()
         tensors = named_tensors(model)
         self._model, self._names = model, {id(tensors[name]): name for name in weights}
 
-    def run(self, call: Example, watcher: Callable[[LayerCall], None]) -> None:
-        self._watcher, self._after_selection = watcher, False
+    def run(self, call: Example, watcher: Callable[[LayerCall], Tensor | None], *, gradients: bool = False) -> Any:
+        self._watcher = watcher
 
-        def watched(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-            with self, suppress(Enough):
-                call.call(model, *args, **kwargs)
+        def watched(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            with torch.set_grad_enabled(gradients), self:
+                return call.call(model, *args, **kwargs)
 
-        try:
-            Example(call.args, call.kwargs, watched).run(self._model)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # the user's forward can raise anything
-            raise ValueError(f"The model does not run on a calibration batch: {first_line(error)}") from error
+        with blaming_the_batch():
+            return Example(call.args, call.kwargs, watched).run(self._model)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
-        name = op_name(func)
-        self._after_selection |= name in SELECTIONS
-        if name in CONVS or name == "linear":
-            arguments = dict(zip(CONV_ARGUMENTS, args)) | (kwargs or {})
-            if (weight := self._names.get(id(arguments["weight"]))) and output.numel():
-                self._watcher(LayerCall(weight, func, arguments, output, self._after_selection))
-        return output
+        name = self._names.get(id(weight_argument(op_name(func), args, kwargs or {})))
+        if name is None or not output.numel():
+            return output
+        changed = self._watcher(LayerCall.of(name, func, args, kwargs, output))
+        return output if changed is None else changed

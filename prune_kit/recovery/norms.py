@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from prune_kit.compat.pytorch import BatchNorm
 from prune_kit.model.naming import is_within, named_modules
 from prune_kit.recovery.batches import Batches
+from prune_kit.recovery.gram import most_precise
 
 
-def update_norms(batches: Batches, model: nn.Module) -> dict[str, Tensor]:
-    """New statistics, and the scale and shift that go with them, by name.
+def update_norms(batches: Batches, model: nn.Module) -> None:
+    """Give the norms new statistics, and the scale and shift that go with them.
 
     The refit was made for what the norms compute now, so that function stays. With true statistics, training mode
     computes it too, and fine-tuning starts from the refitted model.
@@ -27,24 +28,24 @@ def update_norms(batches: Batches, model: nn.Module) -> dict[str, Tensor]:
         and not is_within(name, batches.outside)
     }
     moments: dict[str, tuple[int, Tensor, Tensor]] = {}
+    precise = most_precise(batches.device)
 
     def record(name: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         values = inputs[0]
         if values.numel():
             variance, mean = torch.var_mean(values.float(), [0, *range(2, values.ndim)], correction=0)
-            count, mean = values.numel() // values.shape[1], mean.cpu().double()
+            count, mean = values.numel() // values.shape[1], mean.to(precise)
             seen, first, second = moments.get(name, (0, 0.0, 0.0))
-            moments[name] = seen + count, first + count * mean, second + count * (variance.cpu() + mean.square())
+            moments[name] = seen + count, first + count * mean, second + count * (variance + mean.square())
 
     with ExitStack() as hooks:
         for name, module in norms.items():
             hooks.enter_context(module.register_forward_pre_hook(partial(record, name)))
-        for call in batches.calls() if norms else ():
+        for call in batches.fitted + batches.held_out if norms else ():
             call.run(model)
 
-    changed: dict[str, Tensor] = {}
     for name, (count, first, second) in moments.items():
-        old = {key: value.cpu().double() for key, value in norms[name].state_dict().items()}
+        old = {key: value.to(precise) for key, value in norms[name].state_dict().items()}
         mean = first / count
         variance = (second / count - mean.square()).clamp_min(0)
         # A channel that never varies, being masked or seen once, tells nothing about its spread.
@@ -56,5 +57,5 @@ def update_norms(batches: Batches, model: nn.Module) -> dict[str, Tensor]:
             "weight": slope * (variance + norms[name].eps).sqrt(),
             "bias": old["bias"] + slope * (mean - old["running_mean"]),
         }
-        changed |= {f"{name}.{key}": value.float() for key, value in new.items()}
-    return changed
+        for key, value in new.items():
+            getattr(norms[name], key).copy_(value)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from prune_kit.reporting.figures import heat_map, ramp_figure, widths_figure
-from prune_kit.reporting.text import count
+from prune_kit.reporting.text import count, describe_cut, shape
 
 
 def render(
@@ -41,7 +41,7 @@ def _overview(summary: Mapping[str, Any]) -> Iterable[str]:
         notes.append(f"The target has not been reached: the ramp stands at {summary['progress']:.0%}.")
     if summary["granularity"] != "channel":
         notes.append("The layers keep their shapes: zeros alone make nothing faster.")
-    yield f"<p>{escape(' '.join(notes))}</p>"
+    yield f"<p>{escape(' '.join(notes + describe_cut(summary)))}</p>"
     rows = [
         (label, count(cost["dense"]), count(cost["kept"]), f"{cost['kept'] / max(cost['dense'], 1):.1%}")
         for label, cost in (("Parameters", summary["params"]), ("MACs", summary["macs"]))
@@ -52,7 +52,7 @@ def _overview(summary: Mapping[str, Any]) -> Iterable[str]:
 def _layers(summary: Mapping[str, Any]) -> Iterable[str]:
     yield _image(partial(widths_figure(summary).savefig, dpi=150), "What each layer keeps")
     rows = [
-        (layer["name"], _shape(layer["shape"]), _shape(layer["kept_shape"]), f"{layer['sparsity']:.1%}")
+        (layer["name"], shape(layer["shape"]), shape(layer["kept_shape"]), f"{layer['sparsity']:.1%}")
         for layer in summary["layers"]
     ]
     table = _table(("Layer", "Dense shape", "Kept shape", "Weights pruned"), rows)
@@ -62,7 +62,7 @@ def _layers(summary: Mapping[str, Any]) -> Iterable[str]:
 def _protected(groups: Sequence[Mapping[str, Any]]) -> str:
     if not groups:
         return "<p>Nothing was protected.</p>"
-    return _table(("Group", "Channels", "Reason"), [(g["name"], str(g["width"]), g["reason"]) for g in groups])
+    return _table(("Group", "Channels", "Reason"), [(g["name"], str(g["width"] or ""), g["reason"]) for g in groups])
 
 
 def _heat_maps(filter_sums: Mapping[str, Tensor]) -> Iterable[str]:
@@ -74,7 +74,7 @@ def _heat_maps(filter_sums: Mapping[str, Tensor]) -> Iterable[str]:
     )
     for name, sums in filter_sums.items():
         picture = _image(partial(imsave, arr=heat_map(sums)), name)
-        yield f"<figure>{picture}<figcaption>{escape(name)}<span>{_shape(sums.shape)}</span></figcaption></figure>"
+        yield f"<figure>{picture}<figcaption>{escape(name)}<span>{shape(sums.shape)}</span></figcaption></figure>"
     yield "</div>"
 
 
@@ -91,7 +91,3 @@ def _image(save: Callable[..., object], description: str) -> str:
     return (
         f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
     )
-
-
-def _shape(shape: Sequence[int]) -> str:
-    return " × ".join(map(str, shape))

@@ -4,12 +4,32 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from prune_kit.planning.advice import describe_drift
+
 
 def count(value: float, unit: str = "") -> str:
     for size, prefix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if value >= size:
             return f"{value / size:.2f} {prefix}{unit}"
     return f"{value:.0f} {unit}".strip()
+
+
+def shape(sizes: Sequence[int]) -> str:
+    return " × ".join(map(str, sizes))
+
+
+def describe_cut(summary: Mapping[str, Any]) -> list[str]:
+    """What went besides widths, and what the cut cost, as sentences."""
+    lines = []
+    if (sizes := summary.get("resolution")) and sizes["kept"] != sizes["dense"]:
+        lines.append(f"Images are resized inside the model, from {shape(sizes['dense'])} to {shape(sizes['kept'])}.")
+    if gone := [block["name"] for block in summary.get("blocks", ()) if block["removed"]]:
+        lines.append(f"Removed {len(gone)} of {len(summary['blocks'])} blocks: {', '.join(gone)}.")
+    if summary.get("speedup"):
+        lines.append(f"It was measured at {summary['speedup']:.2f}× the dense model's speed.")
+    if summary.get("drift"):
+        lines.append(f"{describe_drift(summary['drift'])} That is right after the cut, before any further training.")
+    return lines
 
 
 def columns(rows: Sequence[Sequence[str]], align: str) -> str:
@@ -25,7 +45,12 @@ def format_groups(summary: Mapping[str, Any]) -> str:
         sizes = (len(group["layers"]), group["width"], group["minimum"])
         rows.append((group["name"], *map(str, sizes), f"{group['macs_share']:.1%}", f"{group['params_share']:.1%}"))
     lines = [columns(rows, "<>>>>>"), "A layer counts for both its input and its output group, so shares overlap.", ""]
-    if protected := [(group["name"], str(group["width"]), group["reason"]) for group in summary["protected"]]:
+    lines = lines if summary["groups"] else []
+    if blocks := [(block["name"], ", ".join(block["modules"])) for block in summary.get("blocks", ())]:
+        lines += [columns([("Block", "Modules that go with it"), *blocks], "<<"), ""]
+    if image := summary.get("resolution"):
+        lines += [f"The image, {shape(image['dense'])}, can be resized down to {shape(image['minimum'])}.", ""]
+    if protected := [(group["name"], str(group["width"] or ""), group["reason"]) for group in summary["protected"]]:
         lines += [columns([("Protected", "Channels", "Reason"), *protected], "<><"), ""]
     totals = [("", "Dense", "Minimum", "Reachable")]
     for label, key in (("MACs", "macs"), ("Parameters", "params")):

@@ -1,17 +1,23 @@
 import copy
 import itertools
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from prune_kit import Pruner, prune
+import prune_kit
+from prune_kit import Pruner
 from prune_kit.model.example import Example
 from prune_kit.recovery import layer_calls as taps
 from prune_kit.recovery.gram import Gram
-from prune_kit.recovery.refit import solve
+from prune_kit.recovery.solver import solve
 from tests.engine.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
+
+# The refit alone. test_recovery.py has what follows it.
+prune = partial(prune_kit.prune, recover=0)
+pytestmark = pytest.mark.filterwarnings("ignore:(Pruning changed|The cut had no)")
 
 
 def batches(count=4, size=32):
@@ -166,17 +172,18 @@ def test_bad_data_prunes_nothing(data, message, criterion):
 
 
 @pytest.mark.gpu
-def test_memory_does_not_grow_with_the_samples():
+def test_memory_stays_within_its_limit_however_many_the_samples(monkeypatch):
+    monkeypatch.setattr("prune_kit.recovery.refit.MOST_BYTES_HELD", 2**20)
+    monkeypatch.setattr("prune_kit.recovery.batches.MOST_BYTES_ON_DEVICE", 0)
     model, peaks = small_cnn(32).cuda(), []
-    for count in (4, 4, 32):
+    for count in (16, 16, 64):
         torch.cuda.reset_peak_memory_stats()
-        prune(model, torch.randn(1, 3, 8, 8), batches(count, 64), keep_macs=0.5)
+        prune(model, torch.randn(1, 3, 8, 8), batches(count, 64), keep_macs=0.5, recover=0)
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[2] <= 1.05 * peaks[1]
 
 
-@pytest.mark.parametrize(("most_bytes", "read_once"), [(2**30, True), (100, False)])
-def test_a_loader_is_read_once_unless_it_is_large(monkeypatch, most_bytes, read_once):
+def test_a_loader_is_read_once_and_may_reuse_its_buffer():
     class Loader:
         passes = 0
 
@@ -185,7 +192,6 @@ def test_a_loader_is_read_once_unless_it_is_large(monkeypatch, most_bytes, read_
             return (buffer.copy_(batch) for batch in data)
 
     model, data, buffer, loader = small_cnn(16), torch.randn(3, 4, 3, 8, 8), torch.empty(4, 3, 8, 8), Loader()
-    monkeypatch.setattr("prune_kit.recovery.batches.MOST_BYTES_REMEMBERED", most_bytes)
     got, wanted = (prune(model, data[0], source, keep_macs=0.6) for source in (loader, list(data)))
     torch.testing.assert_close(got.state_dict(), wanted.state_dict())
-    assert (loader.passes == 1) == read_once
+    assert loader.passes == 1

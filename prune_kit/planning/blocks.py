@@ -1,0 +1,171 @@
+"""Finds the residual branches that can go, and the modules whose removal takes their time away."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor, nn
+
+from prune_kit.graph.groups import Protected
+from prune_kit.graph.tape import SUMS, ModuleCall, Tape, Value
+from prune_kit.model.copying import scratch_copy
+from prune_kit.model.example import Example
+from prune_kit.model.modes import enter_training
+from prune_kit.model.naming import is_within, layer_name, named_modules, named_tensors, plain_name
+from prune_kit.surgery.edits import Replace
+from prune_kit.surgery.equivalence import plan_fault
+from prune_kit.surgery.modules import dense_keys
+from prune_kit.surgery.plan import Plan
+
+UNCHANGING = {"dropout", "dropout1d", "dropout2d", "dropout3d", "clone", "contiguous"}  # in eval mode
+KEEPS_SIGN = ("max_pool", "avg_pool", "adaptive_")
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Zeroing `tensors` masks it, and `edits` remove it. Branches of one `kind` run the same ops on the same shapes."""
+
+    name: str
+    tensors: tuple[str, ...]
+    edits: tuple[Replace, ...]
+    kind: int
+
+
+def removal(branches: Iterable[Branch]) -> Plan:
+    edits = [edit for branch in branches for edit in branch.edits]
+    names = [edit.name for edit in edits]
+    return Plan(tuple(edit for edit in edits if not is_within(edit.name.rpartition(".")[0], names)))
+
+
+def zero_branches(tensors: Mapping[str, Tensor], branches: Iterable[Branch]) -> None:
+    for branch in branches:
+        for name in branch.tensors:
+            tensors[name].detach().zero_()
+
+
+def find_branches(
+    model: nn.Module, example: Example, tape: Tape, ignored: Collection[str]
+) -> tuple[list[Branch], list[Protected]]:
+    """Those that can go, each proven by a trial, and the others with the reason."""
+    finder, branches, protected = _Finder(model, tape), [], []
+    for index in sorted(tape.useful - {len(tape.steps)}):
+        for found in finder.at(index):
+            if any(is_within(name, example.outside) for name in found.tensors):
+                continue
+            if not found.edits or any(name in ignored for name in found.tensors):
+                why = "it matches `ignore`" if found.edits else "its layers also run elsewhere, or are no submodules"
+                protected.append(Protected(f"{found.name} (block)", (found.name,), 0, why))
+            else:
+                branches.append(found)
+    training, pending, sound = _training_calls(model, example), [branches] if branches else [], []
+    while pending:
+        trial = pending.pop()
+        fault = plan_fault(model, removal(trial), partial(zero_branches, branches=trial), example, training)
+        if fault is None:
+            sound += trial
+        elif len(trial) == 1:
+            protected.append(Protected(f"{trial[0].name} (block)", (trial[0].name,), 0, f"without it, {fault}"))
+        else:
+            pending += [trial[len(trial) // 2 :], trial[: len(trial) // 2]]
+    return sound, protected
+
+
+def _training_calls(model: nn.Module, example: Example) -> list[Example]:
+    enter_training(trial := scratch_copy(model))
+    calls = []
+    for call in filter(None, (example, example.training)):
+        with suppress(Exception):  # a detector, for one, wants targets in training mode
+            call.run(trial)
+            calls.append(call)
+    return calls
+
+
+class _Finder:
+    def __init__(self, model: nn.Module, tape: Tape) -> None:
+        self._tape, self._modules, self._tensors = tape, named_modules(model), named_tensors(model)
+        runs = Counter(call.name for call in tape.calls)
+        self._calls = [call for call in tape.calls if call.name and runs[call.name] == 1 and call.start < call.stop]
+        self._uses = Counter(name for step in tape.steps for name in step.stored)
+
+    def at(self, index: int) -> Iterator[Branch]:
+        """The branch that ends in this step, if that is a sum of some value and a function of that value."""
+        step = self._tape.steps[index]
+        if step.name not in SUMS or len(step.reads) != 2 or step.reads[0].shape != step.reads[1].shape:
+            return
+        for skip, end in (step.reads, step.reads[::-1]):
+            source, members = self._origin(skip), self._only_for(end, index, self._origin(skip).step)
+            steps = [self._tape.steps[member] for member in sorted(members)]
+            stored = Counter(name for member in steps for name in member.stored)
+            weights = [name for name in stored if sum(size > 1 for size in self._tensors[name].shape) > 1]
+            if not weights or not any(self._origin(value) is source for member in steps for value in member.reads):
+                continue
+            edits = self._whole_module(index, members, source) or self._parts(members)
+            gone = [plain_name(edit.name) for edit in edits]
+            if any(self._uses[name] > stored[name] or not is_within(name, gone) for name in weights):
+                edits = []
+            # A zero variance would be harmful.
+            zeroed = [name for name in stored if self._uses[name] == stored[name] and not name.endswith("running_var")]
+            zeroed = [name for name in zeroed if self._tensors[name].is_floating_point() and self._tensors[name].ndim]
+            name = max(edits, key=lambda edit: len(edit.keys)).name if edits else layer_name(weights[0])
+            kind = hash(tuple((member.name, member.outputs[0].shape) for member in steps))
+            yield Branch(name, tuple(zeroed), tuple(edits), kind)
+            return
+
+    def _origin(self, value: Value) -> Value:
+        while value.step >= 0 and (step := self._tape.steps[value.step]).name in UNCHANGING and step.reads:
+            value = step.reads[0]
+        return value
+
+    def _only_for(self, end: Value, total: int, first: int) -> set[int]:
+        """The steps after `first` that serve nothing but the term `end` of the sum in step `total`."""
+        tape, members = self._tape, set[int]()
+        for index in range(end.step, first, -1):
+            readers = {reader for value in tape.steps[index].outputs for reader in tape.readers.get(value, ())}
+            readers &= tape.useful
+            if readers and readers <= ({total} if index == end.step else members):
+                members.add(index)
+        return members
+
+    def _steps_of(self, call: ModuleCall) -> set[int]:
+        return self._tape.useful.intersection(range(call.start, call.stop))
+
+    def _replacement(self, call: ModuleCall, result: str) -> Replace:
+        name = plain_name(call.name)
+        return Replace(name, result, call.outputs, dense_keys(self._modules[name]))
+
+    def _whole_module(self, total: int, members: set[int], source: Value) -> list[Replace]:
+        """The innermost module that is just this sum, and perhaps a ReLU after it."""
+        for call in reversed(self._calls):
+            if not (call.start <= min(members) and total < call.stop and call.inputs[:1] and call.result):
+                continue
+            others = [(index, self._tape.steps[index].name) for index in self._steps_of(call) - members - {total}]
+            rest = [(index, name) for index, name in others if name not in UNCHANGING]
+            enters = call.inputs[0] is not None and self._origin(call.inputs[0]) is source
+            if enters and call.result.step >= total and all(name == "relu" and index > total for index, name in rest):
+                return [self._replacement(call, "relu" if rest and not self._is_rectified(source) else "input")]
+        return []
+
+    def _is_rectified(self, value: Value) -> bool:
+        while (value := self._origin(value)).step >= 0:
+            step = self._tape.steps[value.step]
+            if not step.name.startswith(KEEPS_SIGN):
+                return step.name == "relu"
+            value = step.reads[0]
+        return False
+
+    def _parts(self, members: set[int]) -> list[Replace]:
+        """The outermost modules inside the branch. They hand the sum's shape on, and the last gives zeros of it."""
+        calls, left = [], set(members)
+        for call in self._calls:
+            own = self._steps_of(call)
+            # A dropout is left to its training, and has nothing to remove.
+            if own and own <= left and any(self._tape.steps[index].name not in UNCHANGING for index in own):
+                calls.append(call)
+                left -= own
+        # An op in place that stays behind must not be handed the sum's other term.
+        between = "zeros" if any(self._tape.steps[index].writes for index in left) else "input"
+        return [self._replacement(call, "zeros" if call is calls[-1] else between) for call in calls]

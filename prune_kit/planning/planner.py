@@ -1,0 +1,186 @@
+"""The search from a budget to the mix of image size, blocks and widths that moves the outputs least."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from prune_kit.importance.criteria import Criterion
+from prune_kit.importance.inputs import ScoringInputs
+from prune_kit.model.copying import scratch_copy
+from prune_kit.model.naming import named_tensors
+from prune_kit.planning.blocks import zero_branches
+from prune_kit.planning.choices import Choice, Dimensions
+from prune_kit.planning.prices import Prices
+from prune_kit.planning.ranking import Ranking
+from prune_kit.recovery.drift import Judge
+from prune_kit.recovery.repair import Cut, Repair, Repaired
+from prune_kit.surgery.masks import ChannelMasks
+
+# The work of one pass over the samples that rank the branches, and over those that refit a candidate for a first look.
+RANKING_MACS, SCREENING_MACS = 1e11, 1e11
+FEWEST_RANKED, FEWEST_SCREENED = 16, 128
+LARGER_SIZES = (1, 2, 4)  # steps up from the size that is enough alone
+# Cuts recover unequally, so the best few are trained briefly before one is chosen.
+FINALISTS, FINALIST_LOSS, TRIAL_SHARE = 3, 4.0, 0.1
+
+
+class Candidate(NamedTuple):
+    choice: Choice
+    repaired: Repaired
+
+
+class Planner:
+    """Scores, timings and the order of the branches are kept, so that further budgets cost less."""
+
+    def __init__(
+        self, dimensions: Dimensions, prices: Prices, repair: Repair, criterion: Criterion, inputs: ScoringInputs
+    ) -> None:
+        self._dimensions, self._prices, self._repair, self._batches = dimensions, prices, repair, repair.batches
+        self._criterion, self._inputs = criterion, inputs
+        self._order: list[int] = []
+        self._ranking = self._rank_branches()
+        self.compared: list[tuple[Choice, float]] = []
+        """The candidates for the latest budget, each with its loss before any recovery."""
+
+    def best(self, budget: float, *, recover: bool = True) -> Candidate:
+        """Every candidate has been counted or timed within `budget`, a share of the dense cost."""
+        self._prices.check_reach(budget)
+        repair, finalists, self.compared = self._repair, list[Candidate](), []
+        screening = self._batches.limited(self._batches.affordable(SCREENING_MACS, FEWEST_SCREENED))
+        for choice in tqdm(self._choices(budget), "Comparing cuts", unit="cut", leave=False, delay=2, disable=None):
+            finalists.append(Candidate(choice, repair.refitted(self.cut(choice), screening)))
+            self.compared.append((choice, finalists[-1].repaired.loss))
+            finalists = sorted(finalists, key=_loss)[:FINALISTS]
+        finalists = [one for one in finalists if _loss(one) <= FINALIST_LOSS * _loss(finalists[0])]
+        trial = int(TRIAL_SHARE * repair.steps) if len(finalists) > 1 else 0
+        best = min((Candidate(choice, repair.recovered(start, trial)) for choice, start in finalists), key=_loss)
+        del finalists
+        return min(Candidate(best.choice, repair(best.repaired.cut)), best, key=_loss) if recover else best
+
+    def resized(self, budget: float) -> Choice | None:
+        """The largest image that is enough alone."""
+        sizes = list(self._dimensions.sizes)
+        if not sizes:
+            return None
+        guess = sum(math.prod(size) > budget * math.prod(self._dimensions.image) for size in sizes)
+        found = self._first_within(budget, lambda index: Choice(sizes[index]), len(sizes), guess)
+        return None if found is None else Choice(sizes[found])
+
+    def _choices(self, budget: float) -> list[Choice]:
+        """Each dimension alone, then mixes in which one stops short and another makes up the rest."""
+        if budget >= 1:
+            return [Choice()]
+        sizes, resized = list(self._dimensions.sizes), self.resized(budget)
+        anchor = sizes.index(resized.size) if resized and resized.size else len(sizes)
+        larger = [Choice(sizes[anchor - steps]) for steps in LARGER_SIZES if 0 <= anchor - steps < len(sizes)]
+        blocks = self._with_branches(Choice(), budget)
+        choices = [resized, blocks, *(self._with_branches(start, budget) for start in larger)]
+        if self._dimensions.widths:
+            count = len(blocks.branches) if blocks else len(self._dimensions.branches) + 1
+            fewer = [self._first_branches(Choice(), number) for number in dict.fromkeys((count - 1, count // 2))]
+            starts = dict.fromkeys([Choice(), *(larger[:1] if resized else fewer + larger[:1])])
+            losses = self._ranked_units[1]
+            choices += [
+                self._prices.narrowed(start, budget, losses) for start in starts if not self._fits(start, budget)
+            ]
+            if not any(choices):
+                choices.append(self._prices.narrowed(self._dimensions.smallest()._replace(kept=None), budget, losses))
+        return list(dict.fromkeys(filter(None, choices))) or [self._dimensions.smallest()]
+
+    def _fits(self, choice: Choice, budget: float) -> bool:
+        return self._prices.share(choice, budget) <= budget
+
+    def _first_within(self, budget: float, choice: Callable[[int], Choice], count: int, guess: int) -> int | None:
+        """Among `count` ever cheaper choices. It walks from a guess, since each look may be a timing."""
+        index = min(guess, count - 1)
+        if self._fits(choice(index), budget):
+            while index > 0 and self._fits(choice(index - 1), budget):
+                index -= 1
+            return index
+        return next((later for later in range(index + 1, count) if self._fits(choice(later), budget)), None)
+
+    def _with_branches(self, start: Choice, budget: float) -> Choice | None:
+        """`start` without the fewest branches that bring it within the budget."""
+        count, share = len(self._dimensions.branches), self._prices.share(start)
+        if not count or share * (1 - 1.2 * sum(self._savings)) > budget:
+            return None
+        guess, left = 0, 1.0
+        while guess < count and share * left > budget:
+            guess += 1
+            left = 1 - sum(self._savings[index] for index in self._first_branches(start, guess).branches)
+        found = self._first_within(budget, partial(self._first_branches, start), count + 1, guess)
+        return None if found is None else self._first_branches(start, found)
+
+    def _first_branches(self, start: Choice, count: int) -> Choice:
+        self._order += islice(self._ranking, max(0, count - len(self._order)))
+        return start._replace(branches=tuple(sorted(self._order[:count])))
+
+    @cached_property
+    def _savings(self) -> list[float]:
+        """Each branch's share of the dense cost. Branches of a kind are priced together, which noise blurs less."""
+        kinds = defaultdict(list)
+        for index, branch in enumerate(self._dimensions.branches):
+            kinds[branch.kind].append(index)
+        each = {kind: (1 - self._prices.share(Choice(None, tuple(own)))) / len(own) for kind, own in kinds.items()}
+        return [max(each[branch.kind], 1e-4) for branch in self._dimensions.branches]
+
+    def _rank_branches(self) -> Iterator[int]:
+        """Next is the branch that adds the least loss for what it saves, given those that have gone."""
+        batches, branches = self._batches, self._dimensions.branches
+        judge = Judge(batches, batches.probes(batches.affordable(RANKING_MACS, FEWEST_RANKED), batches.batch_size))
+        model, gone, loss = scratch_copy(batches.reference), 0, 0.0
+        tensors = named_tensors(model)
+        # Removing one seldom makes another cheaper, so only the head of the queue needs measuring again.
+        queue = [(-math.inf, index, -1, 0.0) for index in range(len(branches))]
+        while queue:
+            _, index, measured_at, after = heapq.heappop(queue)
+            before = {name: tensors[name].clone() for name in branches[index].tensors}
+            zero_branches(tensors, [branches[index]])
+            if measured_at == gone:
+                gone, loss = gone + 1, after
+                yield index
+                continue
+            after = drift.loss if (drift := judge(model)) else 0.0
+            heapq.heappush(queue, ((after - loss) / self._savings[index], index, gone, after))
+            for name, values in before.items():
+                tensors[name].copy_(values)
+
+    @cached_property
+    def _ranked_units(self) -> tuple[np.ndarray, np.ndarray]:
+        assert self._dimensions.widths is not None
+        return self._dimensions.widths.ranked(self._criterion, self._inputs)
+
+    def keep(self, choice: Choice) -> np.ndarray | None:
+        """Which units stay."""
+        widths = self._dimensions.widths
+        return (
+            Ranking(widths.graph).highest(self._ranked_units[0], np.array(choice.kept))
+            if widths and choice.kept
+            else None
+        )
+
+    def cut(self, choice: Choice) -> Cut:
+        dimensions, device, tensors = self._dimensions, self._batches.device, named_tensors(self._batches.reference)
+        masks = [
+            (name, torch.zeros([1] * tensors[name].ndim, dtype=torch.bool, device=device))
+            for index in choice.branches
+            for name in dimensions.branches[index].tensors
+        ]
+        if dimensions.widths and (keep := self.keep(choice)) is not None:
+            layout = ChannelMasks(dimensions.widths.graph)
+            masks += zip(layout.names, layout.views(layout.flat(keep).to(device)))
+        return Cut(masks, dimensions.resizing(choice), dimensions.removal(choice))
+
+
+def _loss(candidate: Candidate) -> float:
+    return candidate.repaired.loss

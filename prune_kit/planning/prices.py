@@ -1,0 +1,94 @@
+"""The share of the dense cost that a choice leaves, counted or timed, and the widths that bring it to a budget."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from prune_kit.latency.timer import Timer
+from prune_kit.planning.allocation import Allocator
+from prune_kit.planning.choices import Choice, Counts, Dimensions
+from prune_kit.planning.speedup import Trial, WidthSearch, too_slow
+from prune_kit.planning.widths import ROUNDING
+
+
+class Prices(Protocol):
+    def share(self, choice: Choice, near: float | None = None) -> float:
+        """Worth more care if it comes out `near` that share."""
+        ...
+
+    def narrowed(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
+        """`choice` with the widths that leave the share `budget`, or None if no widths do."""
+        ...
+
+    def check_reach(self, budget: float) -> None: ...
+
+
+class CountedPrices:
+    def __init__(self, dimensions: Dimensions, counts: Counts) -> None:
+        self._dimensions, self._counts, self._name = dimensions, counts, dimensions.options.target[0]
+        self._dense = max(counts.total(self._name, Choice()), 1)
+
+    def share(self, choice: Choice, near: float | None = None) -> float:
+        return self._counts.total(self._name, choice) / self._dense / ROUNDING
+
+    def narrowed(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
+        widths, floor = self._dimensions.widths, self._dimensions.narrowest(choice)
+        assert widths is not None
+        if self.share(choice._replace(kept=tuple(floor.tolist()))) > budget:
+            return None
+        allocator = Allocator(widths.steps, self._counts.costs(choice)[self._name], widths.graph.sizes, floor)
+        evenly, amount = self._dimensions.options.scope == "layer", budget * self._dense
+        return choice._replace(
+            kept=tuple((allocator.evenly(amount) if evenly else allocator.by_loss(amount, losses)).tolist())
+        )
+
+    def check_reach(self, budget: float) -> None:
+        if (lowest := self.share(self._dimensions.smallest())) > budget:
+            options, whole = self._dimensions.options, self._dimensions.protected
+            reasons = "".join(f"\n  {entry.name}: {entry.reason}" for entry in whole[:5])
+            raise options.unreachable(lowest, f"That is with dimensions={list(options.dimensions)}.{reasons}")
+
+
+class TimedPrices:
+    def __init__(self, dimensions: Dimensions) -> None:
+        analysis, widths = dimensions.analysis, dimensions.widths
+        self._dimensions = dimensions
+        self._timer = Timer(
+            analysis.model, analysis.example, widths.graph if widths else None, dimensions.options.runtime
+        )
+        self._timed: dict[Choice, tuple[float, bool]] = {Choice(): (1.0, True)}  # and whether that was precise
+
+    def share(self, choice: Choice, near: float | None = None) -> float:
+        def is_near(speedup: float) -> bool:
+            return near is not None and 0.97 < speedup * near < 1.1
+
+        speedup, precise = self._timed.get(choice, (None, False))
+        if speedup is None or (is_near(speedup) and not precise):
+            plan, variants = self._dimensions.structure(choice), self._timer.variants
+            with self._timer.running():
+                model = variants.narrowed(np.array(choice.kept), plan) if choice.kept else variants.edited(plan)
+                speedup = self._timer.speedup(self._timer.clock(model), is_near)
+            self._timed[choice] = speedup, is_near(speedup)
+        return 1 / speedup
+
+    def narrowed(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
+        dimensions, widths = self._dimensions, self._dimensions.widths
+        assert widths is not None
+        start, plan = Trial(widths.graph.sizes, 1 / self.share(choice)), dimensions.structure(choice)
+        with self._timer.running():
+            search = WidthSearch(
+                self._timer, widths.graph, widths.steps, 1 / budget, plan, start, dimensions.narrowest(choice)
+            )
+            if search.floor.speedup < 1 / budget:
+                return None
+            kept, speedup = search.run(losses)
+        self._timed[choice := choice._replace(kept=tuple(kept.tolist()))] = speedup, True
+        return choice
+
+    def check_reach(self, budget: float) -> None:
+        if (lowest := self.share(self._dimensions.smallest(), budget)) > budget:
+            options = replace(self._dimensions.options, speedup=round(1 / budget, 6))
+            raise too_slow(options, len(self._dimensions.protected), 1 / lowest, self._timer.dense_seconds)

@@ -1,0 +1,114 @@
+"""All dimensions together: the choice among them, and what the result can do."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from prune_kit import Pruner, prune, report
+from prune_kit.pruner import pruned_copy
+from tests.engine.helpers import macs, parameters, relative_error, same_state
+from tests.engine.test_blocks import images, residual_net, timm_vit
+from tests.latency.fakes import FakeDevice
+
+pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
+ALL = {"dimensions": "all", "recover": 0}
+FORMATS = Path(__file__).with_name("formats")
+
+
+def smooth(count):
+    return F.interpolate(torch.randn(count, 3, 2, 2), 32, mode="bilinear")
+
+
+@pytest.mark.parametrize("data", [smooth, images])
+def test_the_mix_is_no_worse_than_any_dimension_alone(data):
+    model, batches = residual_net(), [data(24)]
+
+    def loss(dimensions):
+        engine = pruned_copy(model, images(1), batches, keep_macs=0.55, dimensions=dimensions, recover=0)
+        assert macs(engine.model, x := images(1)) <= 0.55 * macs(model, x)
+        assert engine.summary()["macs"]["kept"] == macs(engine.model, x)
+        assert engine.summary()["params"]["kept"] == parameters(engine.model)
+        return engine.drift["loss"]
+
+    assert loss("all") <= 1.001 * min(map(loss, ("resolution", "blocks", "channels")))
+
+
+@pytest.mark.parametrize("dimensions", ["all", "resolution", ["blocks", "channels"]], ids=str)
+def test_the_speedup_is_delivered_and_reported(dimensions):
+    model, x, device = residual_net(width=32), images(1), FakeDevice()
+    engine = pruned_copy(model, x, [smooth(16)], speedup=1.7, runtime=device, dimensions=dimensions, recover=0)
+    delivered = device.exact(model, x) / device.exact(engine.model, x)
+    # A whole block may overshoot, and wins all the same if it loses less.
+    assert 1.7 <= delivered <= (1.1 if dimensions == "resolution" else 1.2) * 1.7 and engine.summary()[
+        "speedup"
+    ] == pytest.approx(delivered)
+    with pytest.raises(ValueError, match="furthest reachable is speedup="):
+        Pruner(model, x, speedup=1e5, runtime=device, dimensions=dimensions)
+
+
+def deep_cut(model):
+    """So deep that it takes every dimension."""
+    reach = Pruner(model, images(1), keep_macs=1.0, round_to=4, dimensions=["blocks", "resolution"]).summary()["macs"]
+    return {"keep_macs": 1.3 * reach["minimum"] / reach["dense"], "dimensions": ["blocks", "resolution"], "recover": 0}
+
+
+def train(model, optimizer, x):
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("build", [residual_net, timm_vit])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_training_goes_on_and_resumes(build, in_place, device):
+    model, x = build().to(device).eval(), images(4).to(device)
+    twin, options = copy.deepcopy(model), {"keep_macs": 0.05, **ALL}
+    pruner, optimizer = Pruner(model, x, **options), torch.optim.Adam(model.parameters())
+    pruner.attach(optimizer)
+    train(model, optimizer, x)
+    for progress in (0.5, 1.0):
+        pruner.step(progress, calibration=[smooth(16)] if progress < 1 else None)
+        train(model, optimizer, x)
+    assert pruner.summary()["resolution"]["kept"] < [32, 32] or any(b["removed"] for b in pruner.summary()["blocks"])
+    masked = model(x)
+    if in_place:
+        pruner.shrink_in_place()
+    assert relative_error(pruner.shrink()(x), masked) < 1e-3
+    train(model, optimizer, x)
+    resumed = Pruner(twin, x, **options)
+    resumed.load_state_dict(pruner.state_dict())
+    twin.load_state_dict(model.state_dict())
+    assert resumed.summary() == pruner.summary() and same_state(resumed.shrink(), pruner.shrink().state_dict())
+    with pytest.raises(ValueError, match="saved with dimensions="):
+        Pruner(build(), x, keep_macs=0.9).load_state_dict(pruner.state_dict())
+
+
+def test_the_result_compiles_exports_and_shows_in_the_report(tmp_path):
+    model, x = timm_vit().eval(), images(2)
+    pruner = Pruner(model, x, **deep_cut(model))
+    pruner.step(1.0, calibration=[smooth(8)])
+    small, summary = pruner.shrink(), pruner.summary()
+    gone = [each["name"] for each in summary["blocks"] if each["removed"]]
+    assert gone and summary["resolution"]["kept"] == [8, 8]
+    torch.testing.assert_close(torch.compile(small, backend="aot_eager", fullgraph=True)(x), small(x))
+    torch.testing.assert_close(torch.export.export(small, (x,)).module()(x), small(x))
+    report(pruner, tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert gone[0] in page and "8 × 8" in page and "held-out" in page
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dimensions": "depth"}, "one of 'channels'"),
+        ({"dimensions": []}, "'all' or a list"),
+        ({"dimensions": "all", "granularity": "weight"}, "needs granularity='channel'"),
+        ({"recover": -1}, "recover must be a whole number"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        prune(residual_net(), images(1), keep_macs=0.5, **options)
