@@ -9,6 +9,7 @@ from importlib import import_module
 
 from prune_kit.cli.errors import describe, user_errors
 from prune_kit.compat.extras import require
+from prune_kit.storage.pickled import plain_hyperparameters
 
 _VERBS = {
     "fit": ("runs", "train and prune; with no options, a ResNet-18 on scikit-learn's digits"),
@@ -38,7 +39,8 @@ def main(args: Sequence[str] | None = None) -> int:
         if args == ["fit"]:
             require("demo", "prune-kit fit with no options")  # one install, since this extra includes the next
         require("cli", "The prune-kit command")
-        import_module(f"prune_kit.cli.{_VERBS[verb][0]}").run(verb, args[1:])
+        with plain_hyperparameters():  # for the checkpoints that Lightning reads
+            import_module(f"prune_kit.cli.{_VERBS[verb][0]}").run(verb, args[1:])
     except user_errors() as error:
         if os.environ.get("PRUNE_KIT_DEBUG"):
             raise

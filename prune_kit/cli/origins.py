@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import torchvision
 from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -13,8 +12,7 @@ from torch import nn
 
 from prune_kit import recipes
 from prune_kit.cli.config import Parser
-from prune_kit.storage.atomic import atomic_write
-from prune_kit.storage.models import saved_state
+from prune_kit.storage.models import saved_state, write
 
 CLASSIFIER = "prune_kit.recipes.ImageClassifier"
 DEFAULTS = {"model": {"class_path": CLASSIFIER}, "data": {"class_path": "prune_kit.recipes.Digits"}}
@@ -53,8 +51,7 @@ def save_with_origin(model: nn.Module, specs: Mapping[str, Spec | None], path: s
     for part, spec in specs.items():
         if spec and (spec["class_path"] in _RECIPES or spec["class_path"].startswith(TORCHVISION)):
             contents[_KEYS[part]] = {"_class_path": spec["class_path"], **spec.get("init_args", {})}
-    with atomic_write(path) as temporary:
-        torch.save(contents, temporary)
+    write(contents, path)
 
 
 def parse_section(key: str, value: Any = None) -> Namespace:

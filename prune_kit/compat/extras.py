@@ -6,6 +6,9 @@ _MODULES = {
     "cli": ("jsonargparse", "docstring_parser", "typeshed_client", "torchvision"),
     "demo": ("sklearn",),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
+    "huggingface": ("transformers",),
+    "timm": ("timm",),
+    "safetensors": ("safetensors",),
     "plot": ("matplotlib",),
 }
 

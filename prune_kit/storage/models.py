@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import os
-import pickle
 from collections.abc import Collection, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from prune_kit.compat.huggingface import pretrained_keys
 from prune_kit.compat.pytorch import Conv
 from prune_kit.model.copying import Model, plain_copy
 from prune_kit.model.errors import first_line
 from prune_kit.model.naming import named_modules, named_tensors, plain_name, relative_name
 from prune_kit.storage.atomic import atomic_write
-from prune_kit.storage.sharded import read_weights
+from prune_kit.storage.cuts import conv_groups, misfit
+from prune_kit.storage.paths import PathLike
+from prune_kit.storage.reading import read, with_no_record
+from prune_kit.storage.safetensor import SUFFIX, write_safetensors
 from prune_kit.surgery.edits import Replace, TensorEdit
 from prune_kit.surgery.modules import dense_keys
 from prune_kit.surgery.plan import Plan, module_edits
@@ -25,6 +27,7 @@ from prune_kit.surgery.tensors import dense_shapes, laid_out_like, replace_tenso
 
 FORMAT_VERSION = 2  # the newest. A file gets the oldest format that can hold it.
 CALLBACK_KEY = "PruningCallback"
+_TABLES = ("state_dict", "other_buffers", "dense_shapes")
 
 
 def check_format(state: Mapping[str, Any], source: str) -> None:
@@ -57,51 +60,26 @@ def saved_state(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write a model, pruned or not, so that `load` can rebuild it. A failed write leaves any older file in place."""
+def save(model: nn.Module, path: PathLike) -> None:
+    """Write a model, pruned or not, so that `load` can rebuild it. A failed write leaves any older file in place.
+
+    A name that ends in .safetensors gets that format. `path` may be any URL that fsspec knows.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"save takes the model first and then the path; got a {type(model).__name__} first.")
+    write(saved_state(model), path)
+
+
+def write(contents: Mapping[str, Any], path: PathLike) -> None:
     with atomic_write(path) as temporary:
-        torch.save(saved_state(model), temporary)
+        (write_safetensors if os.fspath(path).lower().endswith(SUFFIX) else torch.save)(contents, temporary)
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The contents of a file, without running any code from it."""
-    source = Path(path).expanduser()
-    is_sharded = (source / "meta.pt").is_file()
-    with (source / "meta.pt" if is_sharded else source).open("rb") as file:
-        try:
-            contents = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # a damaged file fails in the zip reader or the unpickler, in many ways
-            if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
-                found = str(error).partition("Unsupported global: GLOBAL ")[2].split()[0]
-                raise ValueError(
-                    f"{path} holds a Python object ({found}), and prune_kit loads only tensors and plain values. "
-                    "If you trust the file, allow that class with torch.serialization.safe_globals."
-                ) from error
-            raise ValueError(f"{path} is truncated, damaged or no PyTorch file.") from error
-    if is_sharded:
-        return contents | {"state_dict": read_weights(source)}
-    if isinstance(contents, dict) and contents and all(isinstance(value, Tensor) for value in contents.values()):
-        return _at_full_size(contents)
-    if not isinstance(contents, dict) or "state_dict" not in contents:
-        raise ValueError(f"{path} is neither a file from prune_kit.save, a Lightning checkpoint nor a state_dict.")
-    return contents
-
-
-def _at_full_size(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """A state_dict as `save` would have written it for a model that was never shrunk."""
-    state = {plain_name(name): value for name, value in state_dict.items()}
-    shapes = {name: list(value.shape) for name, value in state.items() if isinstance(value, Tensor)}
-    empty: dict[str, Any] = {"other_buffers": {}, "groups": {}}
-    return empty | {"format_version": 1, "state_dict": state, "dense_shapes": shapes}
-
-
-def load(model: Model, path: str | os.PathLike[str]) -> Model:
+def load(model: Model, path: PathLike) -> Model:
     """Turn a freshly built full-size `model` into the pruned one in `path`, and return it.
 
-    `path` is a file from `save`, a Lightning checkpoint or a full-size state_dict. `model` is the LightningModule or
-    the network inside it. On any error, `model` stays as it was.
+    `path` is a file from `save`, a Lightning checkpoint, a state_dict or a folder from `save_pretrained`. `model` is
+    the LightningModule or the network inside it. On any error, `model` stays as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -112,7 +90,14 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         saved, plan, network = _from_lightning(contents, str(path))
     else:
         check_format(contents, str(path))
-        saved, plan, network = contents, Plan.from_state(contents), ""
+        try:
+            saved, plan, network = {key: dict(contents[key]) for key in _TABLES}, Plan.from_state(contents), ""
+        except (KeyError, TypeError) as error:
+            raise ValueError(
+                f"{path} is damaged: its record of the cut can't be read ({first_line(error)})."
+            ) from error
+        if not saved["dense_shapes"]:
+            saved["state_dict"] = _under_own_keys(saved["state_dict"], model)
     removed = [f"{edit.name}.{key}" for edit in plan.edits if isinstance(edit, Replace) for key in edit.keys]
     keys = dict.fromkeys([*saved["state_dict"], *removed])
 
@@ -126,7 +111,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         odd = sorted(set(own) - set(keys)) or sorted(set(keys) - set(own))
         side = "the file" if odd[0] in own else "the model"
         raise ValueError(f"{path} holds another architecture: {side} has no {odd[0]} ({len(odd)} such tensors).")
-    under = {key: _under(prefix, saved[key]) for key in ("state_dict", "other_buffers", "dense_shapes")}
+    under = {key: _under(prefix, saved[key]) for key in _TABLES}
     plan = plan.renamed(partial(relative_name, parent=prefix.removesuffix(".")))
     if plan.format_version > 1:  # edits of modules can't all be checked ahead, so a copy takes them first
         try:
@@ -139,12 +124,14 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
 
 def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str, Any], Plan, str]:
     """The checkpoint as `save` would have written its shrunk model, its plan, and the pruned network's prefix."""
-    saved = _at_full_size(checkpoint["state_dict"])
+    saved = with_no_record(checkpoint["state_dict"])
     state, shapes = saved["state_dict"], saved["dense_shapes"]
     callback = checkpoint.get("callbacks", {}).get(CALLBACK_KEY) or {}
     plan, prefix = Plan(), ""
     if callback:
         check_format(callback, path)
+    if callback.get("fault"):
+        raise ValueError(f"{path} can't be shrunk. {callback['fault']}")
     if pruner := callback.get("pruner"):
         check_format(pruner, path)
         prefix = f"{callback['module']}.".removeprefix(".")
@@ -153,6 +140,14 @@ def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str,
         if not pruner["shrunk"]:
             state |= {name: plan.edited(name, state[name]) for name in plan.tensor_edits if name in state}
     return saved, plan, prefix
+
+
+def _under_own_keys(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Other libraries rename keys as they save, and write a tied tensor under only one of its names."""
+    tensors, renamed = named_tensors(model), pretrained_keys(model)
+    state = {key if key in tensors else renamed.get(key, key): value for key, value in state.items()}
+    by_id = {id(tensors[key]): value for key, value in state.items() if key in tensors}
+    return {key: by_id[id(tensors[key])] for key in dense_keys(model) if id(tensors.get(key)) in by_id} | state
 
 
 def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,24 +166,24 @@ def _prefix_of(inner: Collection[str], outer: Collection[str], preferred: str | 
 
 def _fill(model: nn.Module, saved: Mapping[str, Any], plan: Plan, path: str) -> None:
     """Check everything, then resize and load."""
-    tensors, full = named_tensors(model), dense_shapes(model)
+    tensors = named_tensors(model)
     values = saved["state_dict"] | saved["other_buffers"]
     values |= {
         name: plan.edited(name, tensors[name]) for name in plan.tensor_edits if name not in values and name in tensors
     }
-    resized = {}
-    for name in filter(values.__contains__, tensors):
-        if (shape := tuple(saved["dense_shapes"].get(name, full[name]))) != full[name]:
-            raise ValueError(
-                f"{path} holds another architecture: before pruning, its {name} had shape {list(shape)}, "
-                f"and the model's has {list(full[name])}."
-            )
-        if not isinstance(values[name], Tensor):
-            raise ValueError(f"{path} is damaged: its {name} is no tensor.")
-        if values[name].shape != tensors[name].shape:
-            resized[name] = laid_out_like(tensors[name], values[name].to(tensors[name]))
-    modules = named_modules(model)
-    groups = {name: count for name, count in plan.groups.items() if isinstance(modules.get(name), Conv)}
+    values = {name: values[name] for name in tensors if name in values}
+    if odd := [name for name, value in values.items() if not isinstance(value, Tensor)]:
+        raise ValueError(f"{path} is damaged: its {odd[0]} is no tensor.")
+    shapes = {name: value.shape for name, value in values.items()}
+    groups = conv_groups(model, shapes)
+    groups |= {name: count for name, count in plan.groups.items() if name in groups}
+    if reason := misfit(model, shapes, saved["dense_shapes"], groups):
+        raise ValueError(f"{path} holds another architecture: {reason}.")
+    resized = {
+        name: laid_out_like(tensors[name], value.to(tensors[name]))
+        for name, value in values.items()
+        if value.shape != tensors[name].shape
+    }
     replace_tensors(model, resized, groups)
     Plan(tuple(edit for edit in plan.edits if not isinstance(edit, TensorEdit))).apply(model)
     state = model.state_dict()  # for its own names, and the versions that it carries

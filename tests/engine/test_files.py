@@ -94,7 +94,7 @@ def rewrite(change):
         (lambda path: path.write_bytes(b""), None, "truncated"),
         (lambda path: path.write_text("version https://git-lfs"), None, "no PyTorch file"),
         (rewrite(lambda saved: saved | {"format_version": 99}), None, "version 99, which is newer"),
-        (rewrite(lambda saved: saved["state_dict"]), None, "another architecture"),
+        (rewrite(lambda saved: saved["state_dict"]), tiny, "another architecture"),
         (rewrite(lambda saved: [1, 2]), None, "neither a file from prune_kit.save"),
         (rewrite(lambda saved: {"state_dict": saved["state_dict"]}), None, "no format version"),
         (rewrite(lambda saved: saved | {"code": Path()}), None, "holds a Python object .*Path"),

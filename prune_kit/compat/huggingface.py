@@ -1,0 +1,18 @@
+"""Names in transformers that are not part of its documented interface. tests/storage checks them."""
+
+from __future__ import annotations
+
+import sys
+
+from torch import nn
+
+
+def pretrained_keys(model: nn.Module) -> dict[str, str]:
+    """The model's own key for each that `save_pretrained` writes. Since version 5, that goes by older module names."""
+    loading = sys.modules.get("transformers.core_model_loading")
+    if loading is None or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
+        return {}
+    state = model.state_dict()
+    own = {id(tensor): key for key, tensor in state.items()}
+    saved = loading.revert_weight_conversion(model, state)
+    return {key: own[id(tensor)] for key, tensor in saved.items() if id(tensor) in own}
