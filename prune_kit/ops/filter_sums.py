@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from prune_kit.ops.filter_plan import KERNEL_DTYPES, SHIPPED, Tiling, plan_filter_l1, tap_stride
-from prune_kit.ops.launch import NVIDIA
+from prune_kit.ops.launch import NVIDIA, kernels_run_on
 
 _DTYPES = (*KERNEL_DTYPES, torch.float64)
 _dtype_of = attrgetter("dtype")
@@ -89,6 +89,8 @@ def run_kernel(weights: Sequence[Tensor], signed: bool = False, tiling: Tiling =
         if _check(weights) == torch.float64:
             return _reference(weights, signed)
         return run_kernel([w if tap_stride(w.shape, w.stride()) else w.contiguous() for w in weights], signed, tiling)
+    if not kernels_run_on(*devices):
+        return _reference(weights, signed)
     flat = weights[0].new_empty(plan.pairs, dtype=torch.float32)
     for launch in plan.launches:
         launch(*devices, flat.data_ptr())

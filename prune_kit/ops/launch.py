@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -12,10 +13,12 @@ from typing import Any
 import torch
 
 from prune_kit.compat.pytorch import raw_stream
+from prune_kit.ops.compiler import build
 
 # ROCm builds call their GPUs "cuda" too, and are served by the references.
 NVIDIA = torch.version.hip is None
 SOURCES = Path(__file__).parent
+_OLDEST = 70  # for __grid_constant__, and for more than 4 kB of parameters
 _MAX_TABLE_BYTES = 32_764 - 64  # the limit on a kernel's parameters, less room for its pointer arguments
 
 
@@ -27,20 +30,40 @@ class Kernel:
     defines: tuple[str, ...] = ()
 
 
+def kernels_run_on(device: int) -> bool:
+    """False, with one warning, for a GPU that is too old for them."""
+    return _new_enough(_capability(device))
+
+
+@functools.cache
+def _capability(device: int) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+@functools.cache
+def _new_enough(capability: int) -> bool:
+    if capability < _OLDEST:
+        warnings.warn(
+            f"prune_kit's CUDA kernels need sm_{_OLDEST} or later. On this sm_{capability} GPU, its ops run as plain "
+            "PyTorch, which is slower and gives the same results.",
+            stacklevel=1,
+        )
+    return capability >= _OLDEST
+
+
 @functools.cache
 def compile_kernel(kernel: Kernel, arch: str) -> bytes:
-    """The kernel's cubin for an architecture such as "sm_90". Needs no GPU."""
+    """The kernel's code for a GPU such as "sm_90". Needs no GPU."""
     defines = "".join(f"#define {define}\n" for define in (f"THREADS {kernel.threads}", *kernel.defines))
     text = defines + (SOURCES / "common.cu").read_text("utf-8") + "#line 1\n" + kernel.source.read_text("utf-8")
     try:
-        from cuda.core import Program, ProgramOptions
-
-        options = ProgramOptions(name=kernel.source.name, arch=arch, std="c++17")
-        return bytes(Program(text, "c++", options).compile("cubin").code)
+        return build(text, kernel.source.name, int(arch.removeprefix("sm_")))
     except Exception as error:
+        major = str(torch.version.cuda).partition(".")[0]
         raise RuntimeError(
-            f"prune_kit could not build its CUDA kernel {kernel.name} for {arch}. It needs the packages cuda-core "
-            f"and cuda-bindings, and the NVRTC library that comes with PyTorch's CUDA build. The cause: {error}"
+            f"prune_kit could not build its CUDA kernel {kernel.name} for {arch}. It needs the NVRTC library that "
+            f'comes with PyTorch\'s CUDA build, and the package "cuda-bindings=={major}.*". The cause: {error}'
         ) from error
 
 
@@ -53,7 +76,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 @functools.cache
 def _load(kernel: Kernel, device: int) -> tuple[Any, Any, Any]:
     """The driver's module, the device's context and the kernel's function in it."""
-    cubin = compile_kernel(kernel, "sm_{}{}".format(*torch.cuda.get_device_capability(device)))
+    cubin = compile_kernel(kernel, f"sm_{_capability(device)}")
     from cuda.bindings import driver
 
     context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device))))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prune_kit.ops.launch import NVIDIA, SOURCES, Kernel, Launch, ceil_div, table_launches
+from prune_kit.ops.launch import NVIDIA, SOURCES, Kernel, Launch, ceil_div, kernels_run_on, table_launches
 
 _THREADS, _VALUES_PER_THREAD = 256, 16
 
@@ -70,7 +70,7 @@ class MaskApplier:
 
 
 def _kernel_takes(tensor: Tensor) -> bool:
-    return NVIDIA and tensor.is_cuda and type(tensor) in (Tensor, nn.Parameter)
+    return NVIDIA and tensor.is_cuda and type(tensor) in (Tensor, nn.Parameter) and kernels_run_on(tensor.get_device())
 
 
 def _check_masks(tensors: Sequence[Tensor], masks: Sequence[Tensor]) -> None:
@@ -131,6 +131,10 @@ def plan_masks(tensors: Sequence[Tensor], masks: Sequence[Tensor]) -> list[Launc
 
 @torch.library.custom_op("prune_kit::apply_masks_", mutates_args=["tensors"])
 def _op(tensors: list[Tensor], masks: list[Tensor]) -> None:
+    _reference(tensors, masks)
+
+
+def _reference(tensors: list[Tensor], masks: list[Tensor]) -> None:
     _check(tensors, masks)
     for tensor, mask in zip(tensors, masks):
         tensor.masked_fill_(~mask, 0)
@@ -138,6 +142,9 @@ def _op(tensors: list[Tensor], masks: list[Tensor]) -> None:
 
 def _run_kernel(tensors: list[Tensor], masks: list[Tensor]) -> None:
     _check(tensors, masks)
+    if not kernels_run_on(tensors[0].get_device()):
+        _reference(tensors, masks)
+        return
     for launch in plan_masks(tensors, masks):
         launch(tensors[0].get_device())
 

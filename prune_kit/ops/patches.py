@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prune_kit.ops.launch import NVIDIA, SOURCES, Kernel, Launch, ceil_div
+from prune_kit.ops.launch import NVIDIA, SOURCES, Kernel, Launch, ceil_div, kernels_run_on
 
 Pair = int | Sequence[int]
 _GEOMETRY = struct.Struct("4Q19I0Q")
@@ -113,6 +113,8 @@ def _empty_output(input: Tensor, window: Window) -> Tensor:
 
 
 def run_kernel(input: Tensor, *options: Any, tiling: Tiling = SHIPPED) -> Tensor:
+    if not kernels_run_on(input.get_device()):
+        return _reference(input, *options)
     window = _checked_window(input, *options)
     output = _empty_output(input, window)
     if output.numel():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from prune_kit.ops.launch import NVIDIA, SOURCES, Kernel, Launch, ceil_div, table_launches
+from prune_kit.ops.launch import NVIDIA, SOURCES, Kernel, Launch, ceil_div, kernels_run_on, table_launches
 
 KERNEL = Kernel(SOURCES / "row_column_sums.cu", "row_column_sums", threads=512)
 _MATRIX = struct.Struct("QQIIII")
@@ -22,7 +22,9 @@ def row_column_sums(flat: Tensor, shapes: Sequence[tuple[int, int, int]]) -> Ten
     if flat.shape != (inputs,):
         raise ValueError(f"the shapes describe {inputs} sums, but flat has shape {tuple(flat.shape)}")
     needs_grad = flat.requires_grad and torch.is_grad_enabled()
-    if needs_grad or not (NVIDIA and flat.is_cuda and flat.dtype == torch.float32):
+    if needs_grad or not (
+        NVIDIA and flat.is_cuda and flat.dtype == torch.float32 and kernels_run_on(flat.get_device())
+    ):
         return _reference(flat, shapes)
     flat = flat.contiguous()
     output = flat.new_empty(outputs)

@@ -8,11 +8,13 @@ import sys
 import pytest
 import torch
 
-from prune_kit.ops import patches
+from prune_kit.ops import filter_sums, masking, patches
+from prune_kit.ops import launch as launching
+from prune_kit.ops.compiler import nearest_target
 from prune_kit.ops.filter_plan import SHIPPED, Path, choose_path, plan_filter_l1, tap_stride
 from prune_kit.ops.launch import SOURCES, Kernel, compile_kernel, table_launches
 from prune_kit.ops.masking import merged_dims, plan_masks
-from prune_kit.ops.row_column_sums import plan_row_column_sums
+from prune_kit.ops.row_column_sums import plan_row_column_sums, row_column_sums
 from tests.ops.helpers import DTYPES
 
 needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with PyTorch's CUDA build")
@@ -65,14 +67,47 @@ def test_a_failed_build_gives_the_compilers_message(tmp_path):
         compile_kernel(Kernel(tmp_path / "broken.cu", "broken", 32), "sm_90")
 
 
+@pytest.mark.parametrize(
+    ("capability", "target"),
+    [(90, "sm_90"), (86, "sm_86"), (103, "sm_100"), (121, "sm_120"), (110, "compute_100"), (130, "compute_120")],
+)
+def test_the_nearest_architecture_that_runs_is_chosen(capability, target):
+    assert nearest_target(capability, [70, 75, 80, 86, 89, 90, 100, 101, 120]) == target
+
+
+@needs_nvrtc
+def test_a_gpu_newer_than_the_compiler_gets_code():
+    kernel = LAUNCHES["im2col"][1]().kernel
+    assert compile_kernel(kernel, "sm_99") == compile_kernel(kernel, "sm_90")
+    ptx = compile_kernel(kernel, "sm_990")
+    assert b".entry im2col" in ptx and ptx.endswith(b"\0")
+
+
+def test_an_old_gpu_gets_the_references_and_one_warning(monkeypatch, device):
+    monkeypatch.setattr(launching, "_capability", lambda _: 61)
+    monkeypatch.setattr(launching, "_load", lambda *_: pytest.fail("A kernel was loaded."))
+    launching._new_enough.cache_clear()
+    weight = torch.randn(4, 4, 3, 3, device=device)
+    masked, keep = weight.clone(), weight > 0
+    with pytest.warns(UserWarning, match="sm_61") as said:
+        sums = filter_sums.run_kernel([weight])
+        columns = patches.run_kernel(weight, [2, 2])
+        masking._run_kernel([masked], [keep])
+        masking.MaskApplier([masked], [keep])()
+        totals = row_column_sums(sums, [(4, 4, 1)])
+    assert len(said) == 1
+    torch.testing.assert_close(totals[:4], weight.abs().sum((1, 2, 3)))
+    assert torch.equal(columns, torch.nn.functional.unfold(weight, 2)) and torch.equal(masked, weight.relu())
+
+
 def test_a_missing_compiler_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.core", None)
-    with pytest.raises(RuntimeError, match="needs the packages cuda-core"):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(RuntimeError, match='the package "cuda-bindings'):
         compile_kernel(Kernel(SOURCES / "patches.cu", "unbuilt", 32), "sm_90")
 
 
 def test_importing_loads_no_compiler():
-    code = "import sys, prune_kit.ops; sys.exit('cuda.core' in sys.modules)"
+    code = "import sys, prune_kit.ops; sys.exit('cuda.bindings.nvrtc' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=SOURCES.parents[1]).returncode == 0
 
 
