@@ -8,7 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from prune_kit.compat.pytorch import library_op_name
-from prune_kit.graph.channels import Channels, Ids, Labels, WeightUse
+from prune_kit.graph.channels import Channels, Ids, Labels, Product, Stored, WeightUse
+from prune_kit.graph.numbers import Number
+from prune_kit.graph.reasons import FIXED_WIDTH
+from prune_kit.model.naming import is_within
 from prune_kit.model.nested import tensors_in
 
 Rule = Callable[["Call"], None]
@@ -44,11 +47,11 @@ class Call:
     ) -> None:
         self.name, self.args, self.kwargs, self.output = name, args, kwargs, output
         self.inputs = list(tensors_in((args, kwargs)))
-        self._ledger = ledger
-        self._place = f"{name} in {module or 'the top-level forward'}"
+        self.ledger, self.module = ledger, module
+        self.place = f"{name} in {module or 'the top-level forward'}"
         self._read: set[int] = set()
-        self.weight: str | None = None  # the name of the weight that was declared, whose size the MACs follow
-        self.macs: int | None = None  # as declared
+        self.weight: str | None = None  # the name of the weight that was declared last
+        self.macs: list[tuple[int, str | None, list[Ids]]] = []  # as declared
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -56,26 +59,26 @@ class Call:
     def channels(self, tensor: Tensor) -> Labels:
         """The labelled axes of `tensor`. An axis that is missing has a fixed width."""
         self._read.add(id(tensor))
-        return self._ledger.labels(tensor)
+        return self.ledger.labels(tensor)
 
-    def emit(self, labels: Labels) -> None:
-        """Label every tensor that the op returned."""
-        for tensor in tensors_in(self.output):
-            self._ledger.assign(tensor, labels)
+    def emit(self, labels: Labels, output: Any = None) -> None:
+        """Label every tensor that the op returned, or only those in `output`."""
+        for tensor in tensors_in(self.output if output is None else output):
+            self.ledger.assign(tensor, labels)
 
     def couple(self, *widths: Ids | None) -> Ids | None:
         """Remove these channels together, position by position. None is a fixed width, which protects the rest."""
         known = [ids for ids in widths if ids is not None]
         for ids in known[1:]:
-            self._ledger.couple(known[0], ids)
+            self.ledger.couple(known[0], ids)
         if known and len(known) < len(widths):
-            self.protect(known[0], "ties them to a tensor of fixed width")
+            self.protect(known[0], FIXED_WIDTH)
         return known[0] if known else None
 
     def protect(self, ids: Ids | None, why: str) -> None:
         """Keep these channels. `why` ends a sentence that starts with the op and its module."""
         if ids is not None:
-            self._ledger.protect(ids, f"{self._place} {why}")
+            self.ledger.protect(ids, f"{self.place} {why}")
 
     def declare_weight(
         self, weight: Tensor, *, groups: int = 1, transposed: bool = False, drops_whole_groups: bool = False
@@ -84,36 +87,61 @@ class Call:
 
         It is [outputs, inputs, ...], or [inputs, outputs, ...] if `transposed`.
         """
-        self.weight = self._ledger.names.get(weight)
-        if self.weight is not None:
-            self._ledger.weights.setdefault(self.weight, WeightUse(groups, transposed, drops_whole_groups))
-        return self.weight is not None
+        stored = self.ledger.stored.get(weight)
+        self.weight = stored and stored.name
+        if stored:
+            use = WeightUse(int(groups), transposed != stored.flipped, drops_whole_groups)
+            self.ledger.weights.setdefault(stored.name, use)
+        return stored is not None
 
     def declare_bias(self, bias: Tensor | None, ids: Ids | None) -> None:
         """`bias` is added to the channels `ids`, so it is masked and cut with them."""
-        self._declare_vector(bias, ids, self._ledger.biases)
+        self._declare_vector(bias, ids, self.ledger.biases)
 
     def declare_scale(self, scale: Tensor | None, ids: Ids | None) -> None:
         """The same for a norm's scale, which `criterion="bn_scale"` also reads."""
-        self._declare_vector(scale, ids, self._ledger.norm_scales)
+        self._declare_vector(scale, ids, self.ledger.norm_scales)
 
     def _declare_vector(self, vector: Tensor | None, ids: Ids | None, record: set[str]) -> None:
         if vector is not None:
             self.couple(ids, self.channels(vector).get(0))
-            if vector in self._ledger.names:
-                record.add(self._ledger.names[vector])
+            if stored := self.ledger.stored.get(vector):
+                record.add(stored.name)
 
-    def declare_macs(self, macs: int) -> None:
-        """The op's multiply-adds, in the place of what PyTorch's FLOP counter sees. They shrink with its weight."""
-        self.macs = int(macs)
+    def declare_macs(self, macs: int, *, along: Iterable[Ids | None] = ()) -> None:
+        """Multiply-adds, in the place of what PyTorch's FLOP counter sees.
+
+        They shrink with the weight that was declared last, or if any are given, with the widths `along`.
+        """
+        self.macs.append((int(macs), self.weight, [ids for ids in along if ids is not None]))
+
+    def declare_size(self, size: Any, ids: Ids | None) -> bool:
+        """The argument `size` is the number of `ids`. Returns whether it came from an attribute, which then follows."""
+        ledger = self.ledger
+        sources = tuple(
+            source
+            for source in (size.sources if isinstance(size, Number) else ())
+            # A cache may hold the equal number of a sibling, or of another model.
+            if source in ledger.sources
+            and (is_within(source.module, [self.module]) or is_within(self.module, [source.module]))
+        )
+        if not sources:
+            return False
+        if ids is None:
+            ledger.fixed_sizes.update(sources if size.direct else ())
+        elif size.direct:
+            ledger.couple(ledger.sizes.setdefault(sources[0], ids), ids)
+        else:
+            ledger.multiples.append((sources, ids))
+        return True
 
     def is_constant(self, tensor: Tensor) -> bool:
         """Whether `tensor` is one of the model's own, or computed from those alone."""
-        return tensor in self._ledger.constants
+        return tensor in self.ledger.constants
 
     def fixed(self, count: int) -> Ids:
         """Ids for channels that can never go."""
-        ids = self._ledger.new(count)
+        ids = self.ledger.new(count)
         self.couple(ids, None)
         return ids
 
@@ -121,8 +149,24 @@ class Call:
         """Keep the channels of every input that the rule has not read."""
         for tensor in self.inputs:
             if id(tensor) not in self._read:
-                for ids in self._ledger.labels(tensor).values():
+                for ids in self.ledger.labels(tensor).values():
                     self.protect(ids, why)
+
+
+def stands_for(call: Call, source: Tensor, *, flips: bool = False) -> None:
+    """If `source` is a stored tensor, the op's results can still be declared as that weight or bias."""
+    if stored := call.ledger.stored.get(source):
+        for tensor in tensors_in(call.output):
+            call.ledger.stored.setdefault(tensor, Stored(stored.name, stored.flipped != flips))
+
+
+def is_parameter(call: Call, tensor: Tensor) -> bool:
+    stored = call.ledger.stored.get(tensor)
+    return stored is not None and stored.name in call.ledger.parameters
+
+
+def defer_product(call: Call, whole: Ids, factors: list[Ids], inferred: int | None, why: str) -> None:
+    call.ledger.products.append(Product(whole, factors, inferred, f"{call.place} {why}"))
 
 
 def channels_off(call: Call, tensor: Tensor, axes: Iterable[int], why: str) -> Labels:

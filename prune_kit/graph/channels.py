@@ -3,27 +3,66 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from prune_kit.graph.numbers import Source
+
+FIXED = -1
 Ids = np.ndarray
 Labels = dict[int, Ids]
 
 
 @dataclass
 class WeightUse:
-    """How a conv or linear weight is used. Axis 0 spans all of its groups, axis 1 one group."""
+    """How a layer's weight is used. Axis 0 spans all of its groups, axis 1 one group."""
 
     groups: int = 1
     transposed: bool = False
     drops_whole_groups: bool = False
     macs: int = 0
+    gates: int = 1  # outputs for each channel, as in an LSTM
 
     @property
     def output_axis(self) -> int:
         return int(self.transposed and not self.drops_whole_groups)
+
+
+class Stored(NamedTuple):
+    """The model's tensor that a value stands for, such as its cast or, if `flipped`, its transpose."""
+
+    name: str
+    flipped: bool = False
+
+
+class Magnitude(NamedTuple):
+    """Under weight norm: the tensor with the norm of each slice along `axis`, which is -1 for one norm in all."""
+
+    name: str
+    axis: int
+
+
+class Term(NamedTuple):
+    """MACs that grow with the product of `widths`. If `weight` is named, they are among its own."""
+
+    macs: int
+    widths: list[Ids]
+    weight: str | None
+
+
+class Product(NamedTuple):
+    """A reshape between one axis and several, as from channels to heads × head width.
+
+    Channels can go along only one factor, and only later ops show which. `whole` has an axis for each of `factors`.
+    """
+
+    whole: Ids
+    factors: list[Ids]
+    inferred: int | None  # the factor that was given as -1
+    reason: str  # for when nothing tells the factors apart
 
 
 class Channels:
@@ -33,7 +72,7 @@ class Channels:
     """
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self.count = 0
+        self.count = self.macs = 0
         self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self.names = WeakIdKeyDictionary({tensor: name for name, tensor in tensors.items()})
         self.constants = WeakIdKeyDictionary(dict.fromkeys(tensors.values(), True))
@@ -43,6 +82,24 @@ class Channels:
         self.norm_scales: set[str] = set()
         self.protections: list[tuple[Ids, str]] = []
         self.results: list[Ids] = []
+        self.stored = WeakIdKeyDictionary({tensor: Stored(name) for name, tensor in tensors.items()})
+        self.parameters = {name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
+        self.magnitudes: dict[str, Magnitude] = {}
+        self.nonzero = WeakIdKeyDictionary()  # values that an epsilon keeps from zero
+        self.terms: list[Term] = []
+        self.consumed: list[Ids] = []  # by a product of two activations
+        self.heads: list[Ids] = []
+        self.unless_heads: list[tuple[Ids, str]] = []
+        self.if_used = WeakIdKeyDictionary()  # protections that wait for something to read a tensor
+        self.products: list[Product] = []
+        self.factors: list[tuple[str, Ids]] = []  # with the module that made each
+        self.chunks: list[tuple[str, Ids]] = []  # one part of each, with the module that made it
+        # Integer attributes: all, and those that were the size of an axis, of a fixed axis, or a factor of a size.
+        self.sources: set[Source] = set()
+        self.sizes: dict[Source, Ids] = {}
+        self.fixed_sizes: set[Source] = set()
+        self.multiples: list[tuple[tuple[Source, ...], Ids]] = []
+        self.unread_sources: set[Source] = set()  # by a forward, though another method reads them
         self._activations = WeakIdKeyDictionary()
         self._links: list[tuple[Ids, Ids]] = []
 
@@ -53,6 +110,7 @@ class Channels:
     def labels(self, tensor: Tensor) -> Labels:
         name = self.names.get(tensor)
         if name is None:
+            self.protections += self.if_used.pop(tensor, [])
             return dict(self._activations.get(tensor, {}))
         if name not in self.owned:
             self.owned[name] = {axis: self.new(size) for axis, size in enumerate(self.shapes[name]) if size > 1}
@@ -70,8 +128,44 @@ class Channels:
     def protect(self, ids: Ids, reason: str) -> None:
         self.protections.append((ids, reason))
 
+    def settle(self) -> None:
+        """Decide what had to wait for the end of the trace. Later protections change no decision."""
+        for source in sorted(self.fixed_sizes & self.sizes.keys(), key=str):
+            name = f"{source.module}.{source.attribute}".removeprefix(".")
+            self.protect(self.sizes.pop(source), f"the attribute {name} holds their width, and a fixed width too")
+        if not self.products:
+            return
+        root = self._roots()
+        free, head, carries = np.ones(self.count, bool), np.zeros(self.count, bool), np.zeros(self.count, bool)
+        for ids, _ in self.protections:
+            free[root[ids]] = False
+        for ids in self.heads:
+            head[root[ids]] = True
+        for whole, factors, inferred, reason in self.products:
+            roots = [root[ids] for ids in factors]
+            merits = [
+                (head[own].any(), free[own].any(), carries[own].any(), place == inferred)
+                for place, own in enumerate(roots)
+            ]
+            best = max(merits)
+            carrier = merits.index(best) if merits.count(best) == 1 or not best[1] else None
+            for place, ids in enumerate(factors):
+                if place == carrier:
+                    self.couple(np.moveaxis(whole, place, -1), ids)
+                    carries[roots[place]] = True
+                else:
+                    self.protect(ids, reason)
+                    free[roots[place]] = False
+            if carrier is None:
+                self.protect(whole.ravel(), reason)
+        self.products = []
+
     def roots(self) -> Ids:
         """For each id, the lowest id that it is coupled to, directly or not."""
+        self.settle()
+        return self._roots()
+
+    def _roots(self) -> Ids:
         root = np.arange(self.count)
         if not self._links:
             return root

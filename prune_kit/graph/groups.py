@@ -6,16 +6,15 @@ so that any of them saves as much as any other.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from prune_kit.graph.channels import Channels, Ids, WeightUse
+from prune_kit.graph.attributes import Attribute, following_attributes
+from prune_kit.graph.channels import FIXED, Channels, Ids, Magnitude, Term, WeightUse
+from prune_kit.graph.reasons import ALL_TOGETHER, UNREAD
 from prune_kit.model.naming import layer_name
-
-FIXED = -1
-UNREAD = "no traced layer reads them, so code that was not traced may"
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Group:
     layers: tuple[str, ...]
     units: range
     channels_per_unit: int
+    dimension: str = "channels"  # or "heads"
 
     @property
     def width(self) -> int:
@@ -36,6 +36,7 @@ class Protected:
     layers: tuple[str, ...]
     width: int
     reason: str
+    macs: int = 0  # of the layers that make or read them
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class Graph:
     weights: dict[str, WeightUse]
     biases: set[str]
     norm_scales: set[str]
+    magnitudes: dict[str, Magnitude] = field(default_factory=dict)
+    attributes: list[Attribute] = field(default_factory=list)
+    terms: list[Term] = field(default_factory=list)  # with units in the place of ids
+    macs: int = 0
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -76,23 +81,43 @@ class Graph:
         return dict(zip(groups.tolist(), (counts // self.sizes[groups]).tolist()))
 
 
+def _signatures(channels: Channels, root: Ids) -> np.ndarray:
+    """Units with the same sum of random keys sit on the same axes equally often."""
+    axes = [ids for labels in channels.owned.values() for ids in labels.values()]
+    axes += [*channels.sizes.values(), *(ids for _, ids in channels.multiples)]
+    axes += [ids for term in channels.terms for ids in term.widths]
+    signature = np.zeros(channels.count, dtype=np.int64)
+    for key, ids in zip(np.random.default_rng(0).integers(2**62, size=len(axes)), axes):
+        np.add.at(signature, root[ids], key)
+    return signature
+
+
+def _reasons(channels: Channels, root: Ids, is_head: np.ndarray) -> tuple[list[str], Ids]:
+    """Why each root stays, as an index into the list, or FIXED for one that may go."""
+    protections = channels.protections + [(ids[~is_head[ids]], reason) for ids, reason in channels.unless_heads]
+    number = {reason: index for index, reason in enumerate(dict.fromkeys([UNREAD, *(why for _, why in protections)]))}
+    reason_of = np.full(channels.count, number[UNREAD])
+    for name, use in channels.weights.items():
+        for axis, ids in channels.owned[name].items():
+            if axis != use.output_axis:
+                reason_of[root[ids]] = FIXED
+    for ids in channels.consumed:
+        reason_of[root[ids]] = FIXED
+    for ids, reason in reversed(protections):
+        reason_of[root[ids]] = number[reason]
+    return list(number), reason_of
+
+
 def build_graph(channels: Channels) -> Graph:
     root = channels.roots()
-    owned = [(name, axis, root[ids]) for name, labels in channels.owned.items() for axis, ids in labels.items()]
-
-    # Units with the same sum of random keys sit on the same axes equally often.
-    signature = np.zeros(channels.count, dtype=np.int64)
-    keys = np.random.default_rng(0).integers(2**62, size=len(owned))
-    for key, (_, _, ids) in zip(keys, owned):
-        np.add.at(signature, ids, key)
-    reasons = [UNREAD, *dict.fromkeys(reason for _, reason in channels.protections)]
-    number = {reason: index for index, reason in enumerate(reasons)}
-    reason_of = np.full(channels.count, number[UNREAD])
-    for name, axis, ids in owned:
-        if (use := channels.weights.get(name)) and axis != use.output_axis:
-            reason_of[ids] = FIXED
-    for ids, reason in reversed(channels.protections):
-        reason_of[root[ids]] = number[reason]
+    is_head = np.isin(root, root[np.concatenate([root[:0], *channels.heads])])
+    signature, (reasons, reason_of) = _signatures(channels, root), _reasons(channels, root, is_head)
+    macs, narrowest = np.zeros(channels.count), np.full(channels.count, channels.count)
+    for name, use in channels.weights.items():
+        for ids in channels.owned[name].values():
+            units, counts = np.unique(root[ids], return_counts=True)
+            macs[units] += use.macs * counts / len(ids)
+            narrowest[units] = np.minimum(narrowest[units], counts)
 
     # Only what a layer produces can be pruned. Dicts keep the order in which the layers ran.
     found: dict[tuple[int, int], tuple[Ids, list[str], list[int]]] = {}
@@ -104,7 +129,7 @@ def build_graph(channels: Channels) -> Graph:
             positions = produced[(signature[produced] == kind[0]) & (reason_of[produced] == kind[1])]
             units, layers, widths = found.setdefault(kind, (np.unique(positions), [], []))
             layers.append(layer_name(name))
-            widths.append(len(positions))
+            widths.append(len(positions) // use.gates)
 
     groups: list[Group] = []
     protected: list[Protected] = []
@@ -114,14 +139,43 @@ def build_graph(channels: Channels) -> Graph:
         times_named[layers[0]] = times = times_named.get(layers[0], 0) + 1
         name = layers[0] if times == 1 else f"{layers[0]}#{times}"
         if why != FIXED or len(units) == 1:
-            reason = "they can only be removed all together" if why == FIXED else reasons[why]
-            protected.append(Protected(name, tuple(layers), min(widths), reason))
+            reason = ALL_TOGETHER if why == FIXED else reasons[why]
+            protected.append(Protected(name, tuple(layers), min(widths), reason, round(macs[units].sum())))
             continue
         first = groups[-1].units.stop if groups else 0
-        groups.append(Group(name, tuple(layers), range(first, first + len(units)), min(widths) // len(units)))
+        # A head counts as its share of the attention's result, not as its q, k and v.
+        heads = is_head[units].all() and narrowest[units[0]] > 1
+        per_unit, dimension = (int(narrowest[units[0]]), "heads") if heads else (min(widths) // len(units), "channels")
+        groups.append(Group(name, tuple(layers), range(first, first + len(units)), per_unit, dimension))
         unit_of[units] = groups[-1].units
-    axes = [Axis(name, axis, unit_of[ids]) for name, axis, ids in owned if (unit_of[ids] != FIXED).any()]
-    return Graph(groups, protected, axes, channels.shapes, channels.weights, channels.biases, channels.norm_scales)
+    unit_of = unit_of[root]
+    axes = [Axis(name, axis, unit_of[ids]) for name, labels in channels.owned.items() for axis, ids in labels.items()]
+    return Graph(
+        groups,
+        protected,
+        [axis for axis in axes if (axis.units != FIXED).any()],
+        channels.shapes,
+        channels.weights,
+        channels.biases,
+        channels.norm_scales,
+        channels.magnitudes,
+        following_attributes(channels, unit_of, is_head),
+        terms_in_units(channels, unit_of),
+        channels.macs,
+    )
+
+
+def units_by_id(graph: Graph, channels: Channels) -> Ids:
+    """The unit of `graph`, or FIXED, for each id of any trace of the same model."""
+    root, unit_of = channels.roots(), np.full(channels.count, FIXED)
+    for (name, axis), units in graph.units_on.items():
+        if len(ids := channels.owned.get(name, {}).get(axis, root[:0])) == len(units):
+            unit_of[root[ids]] = units
+    return unit_of[root]
+
+
+def terms_in_units(channels: Channels, unit_of: Ids) -> list[Term]:
+    return [term._replace(widths=[unit_of[ids] for ids in term.widths]) for term in channels.terms]
 
 
 def ids_of(channels: Channels, graph: Graph, group: Group) -> Ids:

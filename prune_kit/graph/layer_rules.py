@@ -2,28 +2,47 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from prune_kit.graph.call import Call, channels_off, register_rule, tie_blocks, tie_runs
-from prune_kit.graph.channels import Ids
+from prune_kit.graph.call import Call, channels_off, register_rule, stands_for, tie_blocks, tie_runs
+from prune_kit.graph.channels import Ids, Magnitude
+from prune_kit.graph.reasons import COMPUTES_WEIGHT, STATISTICS
 
 # With this many groups, dropping whole ones is fine-grained enough, and keeps the group width that was designed.
 MANY_GROUPS = 8
 CONVS = ("conv1d", "conv2d", "conv3d")
 TRANSPOSED_CONVS = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 WEIGHTED_OPS = (*CONVS, *TRANSPOSED_CONVS, "linear")
-STATISTICS = "takes statistics across them, which would change"
+
+
+def drops_whole_groups(shape: Sequence[int], groups: int) -> bool:
+    return groups > 1 and (groups >= MANY_GROUPS or shape[1] == 1 or shape[0] == groups)
 
 
 @register_rule(*WEIGHTED_OPS)
 def weighted(call: Call) -> None:
     source, weight, bias = call.argument(0, "input"), call.argument(1, "weight"), call.argument(2, "bias")
-    groups, transposed = call.argument(6, "groups", 1), call.name in TRANSPOSED_CONVS
-    whole = groups > 1 and (groups >= MANY_GROUPS or weight.shape[1] == 1 or weight.shape[0] == groups)
+    _layer(call, source, weight, bias, call.argument(6, "groups", 1), call.name in TRANSPOSED_CONVS)
+
+
+@register_rule("torchvision.deform_conv2d")
+def deformable(call: Call) -> None:
+    source, weight, _, _, bias, *_, groups, offset_groups, _ = call.args
+    _layer(call, source, weight, bias if bias in call.ledger.stored else None, groups, False)  # else fresh zeros
+    if offset_groups > 1 and 1 in (labels := call.channels(source)):
+        tie_blocks(call, labels[1], offset_groups)
+    call.declare_macs(call.output.numel() * math.prod(weight.shape[1:]))
+
+
+def _layer(call: Call, source: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool) -> None:
+    whole = weight.ndim > 1 and drops_whole_groups(weight.shape, groups)
     if weight.ndim < 2 or not call.declare_weight(
         weight, groups=groups, transposed=transposed, drops_whole_groups=whole
     ):
-        call.protect_unread("computes its weight (weight norm, a parametrization or an earlier pruning mask)")
+        call.protect_unread(COMPUTES_WEIGHT)
         return
     axis = source.ndim - weight.ndim + 1
     others = [other for other in range(source.ndim) if other != axis]
@@ -34,6 +53,7 @@ def weighted(call: Call) -> None:
         call.protect(own.get(1), "keeps the width of each group")
         each_group = tie_runs(call, own[0], groups)
         call.couple(each_group, None if incoming is None else tie_runs(call, incoming, groups))
+        call.declare_size(groups, each_group)
         outgoing: Ids | None = each_group.repeat(call.output.shape[axis] // groups)
     else:
         across = own.get(0)
@@ -62,9 +82,45 @@ def per_channel_norm(call: Call) -> None:
     call.emit(labels)
 
 
-@register_rule("layer_norm", "rms_norm", "group_norm", "local_response_norm", "normalize")
-def cross_channel_norm(call: Call) -> None:
+@register_rule("group_norm")
+def group_norm(call: Call) -> None:
+    """Each group has statistics of its own, so whole groups can go, if their number is held in an attribute."""
+    source, groups = call.argument(0, "input"), call.argument(1, "num_groups")
+    labels = channels_off(call, source, range(2, source.ndim), STATISTICS)
+    ids = labels.get(1)
+    if ids is not None and not (groups > 1 and call.declare_size(groups, tie_runs(call, ids, groups))):
+        call.protect(ids, STATISTICS)
+    call.declare_scale(call.argument(2, "weight"), ids)
+    call.declare_bias(call.argument(3, "bias"), ids)
+    call.emit(labels)
+
+
+@register_rule("layer_norm", "rms_norm", "local_response_norm", "normalize")
+def norm_along_axes(call: Call) -> None:
+    source = call.argument(0, "input")
+    axes: int | Sequence[int]
+    if call.name in ("layer_norm", "rms_norm"):
+        shape = call.argument(1, "normalized_shape")
+        axes = range(-(1 if isinstance(shape, int) else len(shape)), 0)
+    else:
+        axes = call.argument(2, "dim", 1) if call.name == "normalize" else 1
+    call.emit(channels_off(call, source, [axes] if isinstance(axes, int) else axes or range(source.ndim), STATISTICS))
     call.protect_unread(STATISTICS)
+
+
+@register_rule("weight_norm")
+def weight_norm(call: Call) -> None:
+    """The direction is the layer's weight. Along the norm's own axis the magnitude is masked instead, to avoid 0/0."""
+    direction, magnitude, axis = call.argument(0, "v"), call.argument(1, "g"), call.argument(2, "dim", 0)
+    names = call.ledger.names
+    if direction in names and magnitude in names and direction.ndim > 1:
+        axis = axis if axis == -1 else axis % direction.ndim
+        labels = call.channels(direction)
+        call.couple(labels.get(axis), call.channels(magnitude).get(axis))
+        call.ledger.magnitudes[names[direction]] = Magnitude(names[magnitude], axis)
+        call.ledger.biases.add(names[magnitude])
+        call.emit(labels)
+        stands_for(call, direction)
 
 
 @register_rule("prelu")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from prune_kit.graph.call import Call, channels_off, register_rule, tie_blocks
+from prune_kit.graph.call import Call, channels_off, register_rule, stands_for, tie_blocks
 from prune_kit.graph.channels import Labels
+from prune_kit.graph.numbers import Number
+from prune_kit.graph.reasons import MIXES, REDUCES, SINGULAR
 from prune_kit.model.nested import tensors_in
 
 POINTWISE = """
@@ -20,10 +22,10 @@ POINTWISE = """
 """
 COPIES = "contiguous clone detach data to type type_as float double half bfloat16 cpu cuda requires_grad"
 POOLS = "max_pool avg_pool adaptive_max_pool adaptive_avg_pool max_unpool"
-MIXES = "mixes them"
+OFFSETS = ("add", "radd", "iadd", "clamp", "clamp_min", "clip")
 
 
-def _aligned(call: Call, tensors: Sequence[Tensor]) -> Labels:
+def aligned(call: Call, tensors: Sequence[Tensor]) -> Labels:
     """Couple the axes that broadcasting lines up."""
     shape = call.output.shape
     operands = [(tensor, call.channels(tensor), len(shape) - tensor.ndim) for tensor in tensors]
@@ -42,19 +44,24 @@ def _aligned(call: Call, tensors: Sequence[Tensor]) -> Labels:
 @register_rule(*POINTWISE.split())
 def pointwise(call: Call) -> None:
     if isinstance(call.output, Tensor):
-        call.emit(_aligned(call, call.inputs))
+        call.emit(aligned(call, call.inputs))
+        offset = call.argument(1, "other", call.kwargs.get("min")) if call.name in OFFSETS else None
+        if isinstance(offset, int | float) and offset > 0:
+            call.ledger.nonzero[call.output] = True
 
 
 def _protect_if_masked(call: Call, operand: object) -> None:
     # A masked channel is all zeros, and one infinity or NaN in it would spread through the zeroed columns.
-    if isinstance(operand, Tensor) and not call.is_constant(operand):
-        channels_off(call, operand, range(operand.ndim), "has no finite value or gradient for a channel of zeros")
+    if isinstance(operand, Tensor) and not call.is_constant(operand) and operand not in call.ledger.nonzero:
+        channels_off(call, operand, range(operand.ndim), SINGULAR)
 
 
 @register_rule("sqrt", "rsqrt", "log", "log2", "log10", "reciprocal", "rdiv", "rtruediv")
 def singular_at_zero(call: Call) -> None:
     _protect_if_masked(call, call.argument(0, "input"))
     pointwise(call)
+    if call.name == "sqrt" and call.argument(0, "input") in call.ledger.nonzero:
+        call.ledger.nonzero[call.output] = True
 
 
 @register_rule("div", "divide", "true_divide", "truediv", "itruediv", "idiv")
@@ -75,11 +82,24 @@ def power(call: Call) -> None:
 def copy(call: Call) -> None:
     labels = [call.channels(tensor) for tensor in call.inputs]  # a second tensor only lends its dtype
     call.emit(labels[0])
+    stands_for(call, call.inputs[0])
 
 
-@register_rule("new_zeros", "new_ones", "new_empty", "new_full")
-def unrelated(call: Call) -> None:
-    call.channels(call.args[0])
+@register_rule(*(prefix + fill for prefix in ("", "new_") for fill in ("zeros", "ones", "empty", "full")))
+def fill(call: Call) -> None:
+    """A side whose size is held in an attribute can follow whatever it meets, as an RNN's first state does."""
+    sizes = call.args
+    if call.name.startswith("new_"):
+        call.channels(sizes[0])
+        sizes = sizes[1:]
+    sizes = call.kwargs.get("size", sizes[0] if sizes and isinstance(sizes[0], Sequence) else sizes)
+    call.emit(free_sides(call, dict(enumerate(sizes))))
+
+
+def free_sides(call: Call, sizes: Mapping[int, object]) -> Labels:
+    """New ids for those axes of the output whose size came from an attribute."""
+    labels = {axis: call.ledger.new(size) for axis, size in sizes.items() if isinstance(size, Number) and size > 1}
+    return {axis: ids for axis, ids in labels.items() if call.declare_size(sizes[axis], ids)}
 
 
 @register_rule(*(f"{pool}{rank}d{tail}" for pool in POOLS.split() for rank in "123" for tail in ("", "_with_indices")))
@@ -92,7 +112,7 @@ def pool(call: Call) -> None:
     call.emit(values)
 
 
-@register_rule("interpolate", "grid_sample")
+@register_rule("interpolate", "grid_sample", "torchvision.roi_align", "torchvision.roi_pool")
 def resample(call: Call) -> None:
     source = call.argument(0, "input")
     call.emit(channels_off(call, source, [0, *range(2, source.ndim)], MIXES))
@@ -125,7 +145,7 @@ def reorder(call: Call) -> None:
 def sizes_of(call: Call) -> list[int]:
     """The integers of `x.op(1, 2)`, `x.op((1, 2))` or `x.op(size=(1, 2))`."""
     given = (*call.args[1:], *(value for key, value in call.kwargs.items() if key != "input"))
-    return list(given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given)
+    return list(given[0] if given and isinstance(given[0], Sequence) else given)
 
 
 @register_rule("mean", "sum", "amax", "amin", "max", "min", "var", "std", "logsumexp")
@@ -135,7 +155,11 @@ def reduce(call: Call) -> None:
         return
     source, dims = call.inputs[0], call.argument(1, "dim", call.kwargs.get("axis"))
     reduced = _axes(None if isinstance(dims, bool) else dims, source.ndim)
-    labels = channels_off(call, source, reduced, "reduces across them")
+    labels = call.channels(source)
+    # nn.MultiheadAttention averages over its heads a result that most callers drop.
+    across = [(labels.pop(axis), f"{call.place} {REDUCES}") for axis in reduced if axis in labels]
+    for tensor in tensors_in(call.output):
+        call.ledger.if_used[tensor] = across
     if next(tensors_in(call.output)).ndim < source.ndim:
         labels = {axis - sum(other < axis for other in reduced): ids for axis, ids in labels.items()}
     call.emit(labels)

@@ -1,20 +1,21 @@
-"""Rules for ops that move channels about: reshapes, permutations, joins, splits and indexing."""
+"""Rules for ops that move channels about: reshapes, permutations, copies and joins."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from prune_kit.graph.call import Call, channels_off, register_rule, tie_blocks, tie_runs
-from prune_kit.graph.channels import Ids
-from prune_kit.graph.pointwise_rules import sizes_of
+from prune_kit.graph.call import Call, channels_off, defer_product, register_rule, stands_for, tie_blocks, tie_runs
+from prune_kit.graph.channels import Ids, Labels
+from prune_kit.graph.pointwise_rules import free_sides, sizes_of
+from prune_kit.graph.reasons import FIXED_PARTS, MERGES, MIXES
 
 # Following a reshape costs one id for each element of the axes that it merges.
 LONGEST_MERGED_AXIS = 2**22
-SLICES = "takes them by position"
 
 
 def _matching_runs(before: Sequence[int], after: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
@@ -30,43 +31,59 @@ def _matching_runs(before: Sequence[int], after: Sequence[int]) -> Iterator[tupl
         yield sources, targets
 
 
-def _inferred_axis(call: Call) -> int | None:
-    """The output axis that was given as -1: the only one known to follow a width that changes."""
+def _given_sizes(call: Call) -> dict[int, Any]:
+    """The sizes that the code wrote out, by axis of the output."""
     if call.name == "unflatten":
-        first, sizes = call.argument(1, "dim") % call.inputs[0].ndim, list(call.argument(2, "sizes"))
-    else:
-        first, sizes = 0, sizes_of(call)
-    return first + sizes.index(-1) if -1 in sizes else None
+        return dict(enumerate(call.argument(2, "sizes"), call.argument(1, "dim") % call.inputs[0].ndim))
+    return dict(enumerate(sizes_of(call))) if call.name in ("view", "reshape") else {}
 
 
-def _split(call: Call, grid: Ids, targets: list[int]) -> dict[int, Ids]:
-    varying = [axis for axis in range(grid.ndim) if (grid != grid.take([0], axis)).any()]
-    if len(varying) == 1:
-        carrier = varying[0]
-    elif (inferred := _inferred_axis(call)) in targets:
-        carrier = targets.index(inferred)
-    else:
-        call.protect(grid.ravel(), "splits them into parts of a fixed size")
-        return {}
-    return {targets[carrier]: tie_runs(call, np.moveaxis(grid, carrier, 0).ravel(), grid.shape[carrier])}
+def _merge(call: Call, labels: Labels, sources: list[int]) -> Ids:
+    """Ids for the labelled axes among `sources` taken together, ready to broadcast over all of those."""
+    factors = [labels[axis] for axis in sources if axis in labels]
+    shape = [len(labels[axis]) if axis in labels else 1 for axis in sources]
+    if len(factors) == 1:
+        return factors[0].reshape(shape)
+    whole = call.ledger.new(math.prod(shape))
+    defer_product(call, whole.reshape([len(ids) for ids in factors]), factors, None, MERGES)
+    return whole.reshape(shape)
 
 
-@register_rule("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+def _split(call: Call, grid: Ids, targets: list[int], sizes: dict[int, Any]) -> Labels:
+    varies = [len(targets) == 1 or (grid != grid.take([0], axis)).any() for axis in range(grid.ndim)]
+    grid = grid[tuple(slice(None) if differs else 0 for differs in varies)]
+    targets = list(compress(targets, varies))
+    if len(targets) < 2:
+        call.protect(None if targets else grid.ravel(), FIXED_PARTS)
+        return dict.fromkeys(targets, grid)
+    factors = [call.ledger.new(size) for size in grid.shape]
+    inferred = next((place for place, axis in enumerate(targets) if sizes.get(axis) == -1), None)
+    defer_product(call, grid, factors, inferred, FIXED_PARTS)
+    call.ledger.factors += [(call.module, ids) for ids in factors]
+    return dict(zip(targets, factors))
+
+
+@register_rule("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
 def reshape(call: Call) -> None:
     source = call.inputs[0]
     before, after = source.shape, call.output.shape
     if source.numel() == 0 or source.dtype != call.output.dtype:
         return
-    labels = call.channels(source)
-    moved: dict[int, Ids] = {}
+    labels, sizes = call.channels(source), _given_sizes(call)
+    moved: Labels = {}
     for sources, targets in _matching_runs(before, after):
         labelled = [axis for axis in sources if axis in labels]
-        if len(labelled) > 1 or math.prod(before[axis] for axis in sources) > LONGEST_MERGED_AXIS:
-            channels_off(call, source, labelled, "merges them with other axes")
+        if math.prod(before[axis] for axis in sources) > LONGEST_MERGED_AXIS:
+            channels_off(call, source, labelled, MERGES)
         elif labelled:
-            spread = labels[labelled[0]].reshape([-1 if axis in labelled else 1 for axis in sources])
-            grid = np.broadcast_to(spread, [before[axis] for axis in sources]).reshape([after[a] for a in targets])
-            moved.update({targets[0]: grid} if len(targets) == 1 else _split(call, grid, targets))
+            grid = np.broadcast_to(_merge(call, labels, sources), [before[axis] for axis in sources])
+            moved |= _split(call, grid.reshape([after[axis] for axis in targets]), targets, sizes)
+    for axis, size in sizes.items():
+        call.declare_size(size, moved.get(axis))
+    if call.name.endswith("_as"):
+        other = call.channels(call.inputs[1])
+        for axis in moved.keys() | other.keys():
+            call.couple(moved.get(axis), other.get(axis))
     call.emit(moved)
 
 
@@ -87,14 +104,31 @@ def permute(call: Call) -> None:
         first, second = sizes_of(call) or (-2, -1)
         order[first], order[second] = order[second], order[first]
     call.emit({order.index(axis): ids for axis, ids in call.channels(source).items()})
+    if source.ndim == 2:
+        stands_for(call, source, flips=order == [1, 0])
 
 
 @register_rule("expand", "repeat")
 def expand(call: Call) -> None:
     source, after = call.inputs[0], call.output.shape
     added = len(after) - source.ndim
-    labels = call.channels(source).items()
-    call.emit({axis + added: np.tile(ids, after[axis + added] // len(ids)) for axis, ids in labels})
+    labels = {
+        axis + added: np.tile(ids, after[axis + added] // len(ids)) for axis, ids in call.channels(source).items()
+    }
+    sizes = dict(enumerate(sizes_of(call)))
+    copies = {axis: size for axis, size in sizes.items() if axis < added or source.shape[axis - added] == 1}
+    if call.name == "expand":
+        for axis in sizes.keys() - copies.keys():
+            call.declare_size(sizes[axis], labels.get(axis))
+    call.emit(labels | free_sides(call, copies))
+
+
+@register_rule("repeat_interleave")
+def repeat_interleave(call: Call) -> None:
+    source, repeats, axis = call.inputs[0], call.argument(1, "repeats"), call.argument(2, "dim")
+    if isinstance(repeats, int) and axis is not None:
+        labels = call.channels(source).items()
+        call.emit({own: ids.repeat(repeats) if own == axis % source.ndim else ids for own, ids in labels})
 
 
 @register_rule("cat", "concat", "concatenate", "stack")
@@ -121,50 +155,15 @@ def chunk(call: Call) -> None:
     labels = channels_off(call, source, [axis] if source.shape[axis] % chunks else [], "splits them unevenly")
     if axis in labels:
         labels[axis] = tie_blocks(call, labels[axis], chunks)
+        call.ledger.chunks.append((call.module, labels[axis]))
     call.emit(labels)
-
-
-@register_rule("split", "split_with_sizes", "tensor_split")
-def split(call: Call) -> None:
-    call.emit(channels_off(call, call.inputs[0], [call.argument(2, "dim", 0)], "splits them at fixed positions"))
-
-
-@register_rule("narrow", "index_select", "select", "unbind")
-def take(call: Call) -> None:
-    source = call.inputs[0]
-    taken = call.argument(1, "dim", 0) % source.ndim
-    drops_axis = call.name in ("select", "unbind")
-    labels = channels_off(call, source, [taken], SLICES)
-    call.emit({axis - (drops_axis and axis > taken): ids for axis, ids in labels.items()})
-
-
-@register_rule("getitem")
-def index(call: Call) -> None:
-    source, key = call.args
-    items = list(key) if isinstance(key, tuple) else [key]
-    plain = [item is None or item is Ellipsis or type(item) in (int, slice) for item in items]
-    if not all(plain) and not (len(items) == 1 and isinstance(key, Tensor) and key.ndim == 1):
-        call.protect_unread(SLICES)
-        return
-    unnamed = source.ndim - sum(item is not None and item is not Ellipsis for item in items)
-    at = next((place for place, item in enumerate(items) if item is Ellipsis), len(items))
-    items[at : at + 1] = [slice(None)] * unnamed
-    labels, moved, axis, target = call.channels(source), {}, 0, 0
-    for item in items:
-        if item is not None and axis in labels:
-            if isinstance(item, slice) and item == slice(None):
-                moved[target] = labels[axis]
-            else:
-                call.protect(labels[axis], SLICES)
-        axis += item is not None
-        target += not isinstance(item, int)
-    call.emit(moved)
+    stands_for(call, source)
 
 
 @register_rule("pixel_shuffle", "pixel_unshuffle")
 def pixel_shuffle(call: Call) -> None:
     source = call.inputs[0]
-    labels, axis = channels_off(call, source, [-2, -1], "mixes them"), source.ndim - 3
+    labels, axis = channels_off(call, source, [-2, -1], MIXES), source.ndim - 3
     if axis in labels:
         ids, width = labels[axis], call.output.shape[axis]
         labels[axis] = tie_runs(call, ids, width) if width < len(ids) else ids.repeat(width // len(ids))

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+import dataclasses
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from prune_kit.graph.call import RULES, Call, op_name
-from prune_kit.graph.channels import Channels
+from prune_kit.graph.attributes import read_only_elsewhere
+from prune_kit.graph.call import RULES, Call, is_parameter, op_name
+from prune_kit.graph.channels import Channels, Ids, Labels, Term
 from prune_kit.graph.layer_rules import WEIGHTED_OPS
+from prune_kit.graph.numbers import marked_numbers
+from prune_kit.graph.opening import OpenMode
+from prune_kit.graph.reasons import FILLS_EMBEDDING, NO_RULE, OUTPUT, STORES
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
@@ -23,9 +29,20 @@ from prune_kit.model.nested import tensors_in
 
 # These read a tensor's description, not its values. A width that leaks through them is found by the rehearsal.
 DESCRIPTIONS = {"size", "dim", "ndimension", "numel", "nelement", "len", "stride", "element_size", "get_device", "hash"}
+SIZED_OPS = {"view", "reshape", "unflatten", "expand"}
+SCALING_OPS = {"mul", "rmul", "imul", "div", "truediv", "itruediv"}
 
 
-class Tracer(TorchFunctionMode):
+class Step(NamedTuple):
+    """A call through which a width can be written into the code: as a size, or as a factor."""
+
+    place: str
+    before: tuple[torch.Size, Labels]
+    after: tuple[torch.Size, Labels]
+    numbers: list[float]
+
+
+class Tracer(OpenMode):
     """Collects coupled channels and MACs over one or more runs of a model that is ours to change.
 
     `outside` names submodules that run but are no part of the network, such as a teacher: they cost nothing.
@@ -35,18 +52,41 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.model, self.outside = model, outside
         self.channels = Channels(dict(model.named_parameters()) | dict(model.named_buffers()))
-        self.macs = 0
+        self.uncounted: dict[str, str] = {}  # ops with weights but no known MACs, and a place where each runs
+        self.steps: dict[tuple[str, int], Step] = {}  # by op, and how many calls of it came before
+        self.measured: list[Ids] = []  # widths that the code has read
+        self.calls: Counter[str] = Counter()
         self._modules = [""]
         self._counter: FlopCounterMode | None = None
 
+    @property
+    def macs(self) -> int:
+        return self.channels.macs
+
     def run(self, forward: Callable[[nn.Module], Any], *, count_macs: bool) -> None:
+        channels = self.channels
         self._counter = FlopCounterMode(display=False) if count_macs else None
-        with self._tracking_modules(), self._counter or ExitStack(), self:
+        with marked_numbers(self.model) as sources, self._tracking_modules(), self._counter or ExitStack(), self:
+            channels.sources |= sources
             output = forward(self.model)
-        self._protect(tensors_in(output), "they are an output of the model")
-        for name, module in self.model.named_modules():
-            stored = (tensor for tensor in tensors_in(vars(module), depth=2) if tensor not in self.channels.names)
-            self._protect(stored, f"{name or 'the model'} stores them in an attribute, for code that was not traced")
+        self._protect(plain_tensors(output), OUTPUT)
+        # What a model keeps in an object of its own, such as a key-value cache, goes back to the same model.
+        channels.unless_heads += [
+            (ids, OUTPUT) for held in tensors_in(output) for ids in channels.labels(held).values()
+        ]
+        modules, chunking = dict(self.model.named_modules()), {name for name, _ in channels.chunks}
+        channels.unread_sources |= {
+            source
+            for source in sources
+            if source.module in chunking and read_only_elsewhere(modules[source.module], source.attribute)
+        }
+        for name, module in modules.items():
+            kept = (tensor for tensor in tensors_in(vars(module), depth=2) if not self._is_weight(tensor))
+            self._protect(kept, f"{name or 'the model'} {STORES}")
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        stored = self.channels.stored.get(tensor)
+        return tensor in self.channels.names or (stored is not None and stored.name in self.channels.magnitudes)
 
     def _protect(self, tensors: Iterator[Tensor], reason: str) -> None:
         for tensor in tensors:
@@ -71,14 +111,24 @@ class Tracer(TorchFunctionMode):
     def _flops(self) -> int:
         return self._counter.get_total_flops() if self._counter else 0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def open(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        first = len(self.channels.heads)
+        output = super().open(args, kwargs)
+        if type(self.model.get_submodule(name := self._modules[-1])) is not nn.MultiheadAttention:
+            for ids in self.channels.heads[first:]:
+                self.channels.protect(ids, f"multi_head_attention_forward in {name or 'the model'} {FILLS_EMBEDDING}")
+        return output
+
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         before = self._flops()
         output = func(*args, **kwargs)
         name, module = op_name(func), self._modules[-1]
+        self.calls[name] += 1
         outputs = list(tensors_in(output))
         is_property = getattr(func, "__name__", "") == "__get__"
         if not outputs and (is_property or name in DESCRIPTIONS or name.startswith("is_")):
+            if name in ("shape", "size", "numel") and args[0] not in self.channels.names:
+                self.measured += self.channels.labels(args[0]).values()
             return output
 
         call = Call(self.channels, name, module, args, kwargs, output)
@@ -87,7 +137,7 @@ class Tracer(TorchFunctionMode):
         rule = None if reshaped_in_place else RULES.get(name)
         if rule:
             rule(call)
-        call.protect_unread("uses them in a way that no rule covers")
+        call.protect_unread(NO_RULE)
         if not rule:
             call.emit({})
         constant = all(tensor in self.channels.constants for tensor in call.inputs)
@@ -97,11 +147,40 @@ class Tracer(TorchFunctionMode):
             else:
                 self.channels.constants.pop(tensor, None)
         if self._counter and not is_within(module, self.outside):
-            macs = (self._flops() - before) // 2 if call.macs is None else call.macs
-            self.macs += macs
-            if call.weight is not None:
-                self.channels.weights[call.weight].macs += macs
+            self._count(call, (self._flops() - before) // 2, has_rule=rule is not None)
+            if name in SIZED_OPS | SCALING_OPS and outputs:
+                sides = ((tensor.shape, self.channels.labels(tensor)) for tensor in (call.inputs[0], output))
+                self.steps[name, self.calls[name]] = Step(call.place, next(sides), next(sides), numbers_in(args))
         return output
+
+    def _count(self, call: Call, counted: int, *, has_rule: bool) -> None:
+        for macs, weight, widths in call.macs or [(counted, None, [])]:
+            self.channels.macs += macs
+            if (weight := weight or call.weight) is not None:
+                self.channels.weights[weight].macs += macs
+            if widths:
+                self.channels.terms.append(Term(macs, widths, weight))
+        if call.macs or counted or (has_rule and call.weight is None):
+            return
+        has_weight = any(is_parameter(call, tensor) and sum(n > 1 for n in tensor.shape) > 1 for tensor in call.inputs)
+        activations = [tensor for tensor in call.inputs if tensor.is_floating_point() and not call.is_constant(tensor)]
+        if has_weight and any(tensor.numel() for tensor in activations):
+            self.uncounted.setdefault(call.name, call.place)
+
+
+def numbers_in(args: Iterable[Any]) -> list[float]:
+    return [float(value) for value in args if isinstance(value, int | float)]
+
+
+def plain_tensors(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested containers and dataclasses, but not those inside other objects."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from plain_tensors(part)
+    elif dataclasses.is_dataclass(value):
+        yield from plain_tensors([getattr(value, field.name, None) for field in dataclasses.fields(value)])
 
 
 def trace(model: nn.Module, example: Example) -> Tracer:
@@ -111,9 +190,15 @@ def trace(model: nn.Module, example: Example) -> Tracer:
         tracer.run(example.run, count_macs=True)
     except Exception as error:  # the user's forward can raise anything
         raise ValueError(f"The model does not run on the example input: {first_line(error)}") from error
+    if tracer.uncounted:
+        warnings.warn(
+            f"The MACs leave out {', '.join(tracer.uncounted.values())}, whose cost is unknown. "
+            "A rule from prune_kit.register_rule can give it with call.declare_macs.",
+            stacklevel=2,
+        )
     return tracer
 
 
 def count_macs(model: nn.Module, example_inputs: Any, example_kwargs: Mapping[str, Any] | None = None) -> int:
-    """Multiply-adds of one eval forward: half of what PyTorch's FLOP counter reports."""
+    """Multiply-adds of one eval forward: those of convs, matrix products, attention and RNNs."""
     return trace(model, Example.of(example_inputs, example_kwargs)).macs

@@ -1,17 +1,20 @@
-"""The live conv and linear weights of a model, and their sums from the fused op."""
+"""The weights of a model's layers, and their sums from the fused op."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.weight_norm import WeightNorm
 
 from prune_kit.compat.fsdp import all_rows, is_sharded, local
-from prune_kit.compat.pytorch import Conv, own_parameters
-from prune_kit.model.naming import is_within, layer_name, named_modules
+from prune_kit.compat.pytorch import Conv, own_children, own_parameters, pre_hooks
+from prune_kit.compat.weight_norm import WeightNormStep
+from prune_kit.model.naming import is_within, layer_name, named_modules, plain_name
 from prune_kit.ops import FilterSums, filter_l1
 
 
@@ -31,18 +34,36 @@ class Layer:
         return self.shape[0] * self.shape[1]
 
 
+def stored_weight(module: nn.Module) -> Tensor | None:
+    """The parameter behind `module.weight`: itself, or its direction under either form of weight norm."""
+    own = own_parameters(module)
+    if "weight" in own:
+        return own["weight"]
+    if any(isinstance(hook, WeightNorm) and hook.name == "weight" for hook in pre_hooks(module).values()):
+        return own["weight_v"]
+    steps: Any = getattr(own_children(module).get("parametrizations"), "weight", ())
+    return steps.original1 if len(steps) == 1 and isinstance(steps[0], WeightNormStep) else None
+
+
 def find_layers(model: nn.Module, outside: Sequence[str]) -> tuple[list[Layer], list[str]]:
-    """Each conv or linear weight once, and the layers that have none to mask because they compute theirs."""
+    """Each weight of PyTorch's own layers once, and the layers that have none to mask because they compute theirs."""
+    names = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
     layers: dict[int, Layer] = {}
     computed: list[str] = []
     for name, module in named_modules(model).items():
-        if not isinstance(module, Conv | nn.Linear) or is_within(name, outside):
+        if is_within(name, outside):
             continue
-        if (weight := own_parameters(module).get("weight")) is None:
-            computed.append(name)
-            continue
+        weights: list[Tensor] = []
+        if isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase):
+            weights = [weight for weight in module.parameters(recurse=False) if weight.ndim == 2]
+        elif isinstance(module, Conv | nn.Linear):
+            if (stored := stored_weight(module)) is None:
+                computed.append(name)
+            else:
+                weights = [stored]
         grouping = (module.groups, module.transposed) if isinstance(module, Conv) else (1, False)
-        layers.setdefault(id(weight), Layer(f"{name}.weight".removeprefix("."), tuple(weight.shape), *grouping))
+        for weight in weights:
+            layers.setdefault(id(weight), Layer(names[id(weight)], tuple(weight.shape), *grouping))
     return list(layers.values()), computed
 
 

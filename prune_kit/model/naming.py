@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
@@ -27,7 +28,7 @@ def tensor_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     return {
         f"{prefix}.{attribute}".removeprefix("."): (module, attribute)
         for prefix, module in named_modules(model).items()
-        for attribute, tensor in (own_parameters(module) | own_buffers(module)).items()
+        for attribute, tensor in (*own_parameters(module).items(), *own_buffers(module).items())
         if tensor is not None
     }
 
@@ -63,7 +64,7 @@ def is_within(name: str, modules: Collection[str]) -> bool:
 
 def layer_name(tensor: str) -> str:
     """A weight goes by the name of its module."""
-    return tensor.removesuffix(".weight")
+    return re.sub(r"\.(weight|weight_v|parametrizations\.weight\.original1)$", "", tensor)
 
 
 def relative_name(name: str, parent: str) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,6 +17,7 @@ CLOSE_ENOUGH = 0.02  # of the dense cost; a wider gap below the budget is worth 
 EVEN_SHARE = 0.75
 # What a unit costs depends on its neighbours' widths, so a long way down is priced anew at each such factor.
 STAGE = 0.7
+MOST_ABOVE_EVEN = 1.1
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,17 @@ class Allocator:
     slack: float = CLOSE_ENOUGH
 
     def evenly(self, budget: float) -> np.ndarray:
-        return self.in_order(budget, self.steps.evenly())
+        """What coarse steps leave of the budget is shared out. One group takes it all only if nothing else lands."""
+        steps, cost, priority = self.steps, self.cost, self.steps.evenly()
+
+        def cut_by(share: float) -> np.ndarray:
+            return np.minimum(self.start, steps.after((priority <= share) & steps.down_to(self.floor)))
+
+        shares = [0.0, *np.unique(priority)]
+        fits = bisect_left(shares, True, hi=len(shares) - 1, key=lambda share: cost.total(cut_by(share)) <= budget)
+        kept = replace(self, start=cut_by(1 - MOST_ABOVE_EVEN * (1 - shares[fits]))).in_order(budget, priority)
+        lands = cost.total(kept) >= budget - self.slack * cost.total(steps.sizes)
+        return kept if lands else max(kept, self.in_order(budget, priority), key=cost.total)
 
     def by_loss(self, budget: float, losses: np.ndarray) -> np.ndarray:
         """The steps that lose the least for what they save go first. `losses` is for a unit on each step."""

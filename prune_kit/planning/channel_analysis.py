@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import numpy as np
 from torch import nn
 
-from prune_kit.compat.pytorch import Conv
-from prune_kit.graph.groups import Graph, Group, Protected, build_graph, ids_of
+from prune_kit.compat.pytorch import Conv, own_buffers
+from prune_kit.graph.groups import Graph, Protected, build_graph, ids_of
+from prune_kit.graph.reasons import COMPUTED, DEPENDS, MAY_READ, NEVER_RUNS
 from prune_kit.graph.tracer import Tracer, trace
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
+from prune_kit.model.layers import stored_weight
 from prune_kit.model.modes import enter_training
 from prune_kit.model.naming import is_within
-from prune_kit.surgery.equivalence import shrink_fault
-
-COMPUTED = "its weight is computed (weight norm, a parametrization or an earlier pruning mask)"
+from prune_kit.surgery.rehearsal import rehearse
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,7 @@ def analyse(model: nn.Module, example: Example, ignored: Collection[str]) -> Cha
     tracer = trace(model, example)
     channels = tracer.channels
     training, failure = _trace_training(tracer, example)
+    channels.settle()
     for name, labels in channels.owned.items():
         outside = is_within(name, example.outside)
         use = channels.weights.get(name)
@@ -44,28 +44,37 @@ def analyse(model: nn.Module, example: Example, ignored: Collection[str]) -> Cha
         for name, module in tracer.model.named_modules()
         if isinstance(module, Conv | nn.Linear) and not is_within(name, example.outside)
     }
+    weights = {name: _weight_name(tracer, module) for name, module in layers.items()}
     unreached = {
         name: module
         for name, module in layers.items()
-        if module.weight in channels.names and channels.names[module.weight] not in channels.owned
+        if weights[name] is not None and weights[name] not in channels.owned
     }
-    if failure:
-        _protect_possible_inputs(tracer, unreached, failure)
+    _protect_possible_inputs(tracer, unreached, failure)
     graph = build_graph(channels)
-    culprits = _rehearse(model, graph, example, training)
+    culprits = rehearse(model, graph, tracer, example, training)
     for group, fault in culprits.items():
-        channels.protect(ids_of(channels, graph, group), f"the model depends on this width: when narrower, {fault}")
+        channels.protect(ids_of(channels, graph, group), f"{DEPENDS}: when narrower, {fault}")
     if culprits:
         graph = build_graph(channels)
 
     notes = {
-        name: "the example input never runs it" if name in unreached else "it is used by an op that no rule covers"
-        for name, module in layers.items()
-        if channels.names.get(module.weight) not in channels.weights
+        name: COMPUTED
+        if weight is None
+        else NEVER_RUNS
+        if name in unreached
+        else "it is used by an op that no rule covers"
+        for name, weight in weights.items()
+        if weight not in channels.weights
     }
-    notes |= {name: COMPUTED for name in notes if layers[name].weight not in channels.names}
     whole = [Protected(name, (name,), _widths(layers[name])[1], reason) for name, reason in notes.items()]
     return ChannelAnalysis(graph, tracer.macs, graph.protected + whole, training)
+
+
+def _weight_name(tracer: Tracer, layer: nn.Module) -> str | None:
+    weight = stored_weight(layer)
+    weight = own_buffers(layer).get("weight") if weight is None else weight
+    return None if weight is None else tracer.channels.names.get(weight)
 
 
 def _widths(layer: Conv | nn.Linear) -> tuple[int, int]:
@@ -97,33 +106,10 @@ def _trace_training(tracer: Tracer, example: Example) -> tuple[list[Example], st
     return ran, failure
 
 
-def _protect_possible_inputs(tracer: Tracer, unreached: dict[str, Conv | nn.Linear], failure: str) -> None:
-    """With no trace of training, any result that is as wide as an unreached layer's input might feed it."""
+def _protect_possible_inputs(tracer: Tracer, unreached: dict[str, Conv | nn.Linear], failure: str | None) -> None:
+    """A layer that never ran may join later, and any result that is as wide as its input might feed it."""
+    why = f"may read them in training, which could not be traced ({failure})" if failure else MAY_READ
     readers = {_widths(layer)[0]: name for name, layer in unreached.items()}
     for ids in tracer.channels.results:
         if reader := readers.get(len(ids)):
-            tracer.channels.protect(ids, f"{reader} may read them in training, which could not be traced ({failure})")
-
-
-def _rehearse(model: nn.Module, graph: Graph, example: Example, training: list[Example]) -> dict[Group, str]:
-    """Narrow all groups for a trial, and bisect to find those that the model's code cannot do without."""
-    # A different share for each group, so that code which needs two widths to be equal fails too.
-    random = np.random.default_rng(0)
-    dropped = {
-        group: random.choice(group.units, max(1, int(len(group.units) * random.uniform(0.3, 0.6))), replace=False)
-        for group in graph.groups
-    }
-    keep = np.ones(graph.sizes.sum(), dtype=bool)
-    culprits: dict[Group, str] = {}
-    pending = [graph.groups] if graph.groups else []
-    while pending:
-        groups = pending.pop()
-        trial = keep.copy()
-        trial[np.concatenate([dropped[group] for group in groups])] = False
-        if (fault := shrink_fault(model, graph, trial, example, training)) is None:
-            keep = trial
-        elif len(groups) == 1:
-            culprits[groups[0]] = fault
-        else:
-            pending += [groups[len(groups) // 2 :], groups[: len(groups) // 2]]
-    return culprits
+            tracer.channels.protect(ids, f"{reader} {why}")

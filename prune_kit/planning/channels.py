@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.graph.groups import FIXED
+from prune_kit.graph.reasons import remedy_for
 from prune_kit.importance.criteria import Criterion, Lamp
 from prune_kit.importance.inputs import ScoringInputs
 from prune_kit.importance.units import UnitScorer
@@ -20,8 +21,9 @@ from prune_kit.model.naming import layer_name
 from prune_kit.options import Options
 from prune_kit.planning.allocation import Allocator
 from prune_kit.planning.analysis import Analysis
-from prune_kit.planning.costs import ChannelCount, Cost, TensorCost, parameter_counts
+from prune_kit.planning.costs import ChannelCount, Cost, TensorCost, mac_cost, parameter_counts
 from prune_kit.planning.ranking import Ranking, step_losses
+from prune_kit.planning.refusals import costliest
 from prune_kit.planning.speedup import plan_widths
 from prune_kit.planning.strategy import Strategy
 from prune_kit.planning.widths import ROUNDING, WidthSteps
@@ -32,6 +34,7 @@ from prune_kit.surgery.slicing import slicing
 
 # Tensor cores and vector units want multiples of 8. Finer steps are for targets that those cannot reach.
 DEFAULT_ROUNDINGS = (8, 4, 2, 1)
+EVEN_WITHIN = 1.2  # times the share that most groups keep
 
 
 class ChannelPruning(Strategy):
@@ -41,25 +44,26 @@ class ChannelPruning(Strategy):
         self._analysis, self._found, self._options = analysis, analysis.channels, options
         model, example = analysis.model, analysis.example
         self.graph = graph = self._found.graph
-        if not graph.groups:
-            reasons = "".join(f"\n  {entry.name}: {entry.reason}" for entry in self._found.protected[:8])
-            raise ValueError(f"The model has no channels that can be pruned.{reasons}")
+        if not any(group.dimension in options.dimensions for group in graph.groups):
+            wanted = "channels" if "channels" in options.dimensions else "heads"
+            raise ValueError(f"The model has no {wanted} that can be pruned.{self._obstacles()}")
         self.layers = [
             Layer(name, graph.shapes[name], use.groups, use.transposed)
             for name, use in graph.weights.items()
             if (name, 0) in graph.units_on or (name, 1) in graph.units_on
         ]
         parameters = parameter_counts(model, example.outside)
-        self._macs = TensorCost(graph, self._found.macs, {name: use.macs for name, use in graph.weights.items()})
+        self._macs = mac_cost(graph)
         self._params = TensorCost(graph, sum(parameters.values()), parameters)
         self._channels = ChannelCount(graph)
         costs: dict[str, Cost] = {"keep_params": self._params, "sparsity": self._channels}
         self._cost = costs.get(options.target[0], self._macs)
-        self.steps = self._coarsest_steps(limits)
+        self._limits = limits
         # For the way to the target. Losing 8 of 16 channels at once can set off a spike that training never mends.
-        self._fine_steps = WidthSteps(graph, 1, options.min_channels, limits)
+        self._fine_steps = self._steps_at(1)
+        self.steps = self._coarsest_steps()
         # Where all groups are cut alike, the final widths don't depend on any score.
-        self._even_widths = Allocator(self.steps, self._cost, graph.sizes, self.steps.minimum).evenly(self._budget(1.0))
+        self._even_widths = self._even_cut(self.steps)
         self._scorer, self._ranking = UnitScorer(graph, self.layers), Ranking(graph)
         self._layout = ChannelMasks(graph)
         self.masked = self._layout.names
@@ -68,20 +72,43 @@ class ChannelPruning(Strategy):
         self._flat = self._layout.flat(self.keep)
         self._views = self._layout.views(self._flat)
 
-    def _coarsest_steps(self, limits: Mapping[str, float]) -> WidthSteps:
+    def _steps_at(self, round_to: int | np.ndarray) -> WidthSteps:
+        return WidthSteps(self.graph, round_to, self._options.min_channels, self._limits, self._options.dimensions)
+
+    def _even_cut(self, steps: WidthSteps) -> np.ndarray:
+        return Allocator(steps, self._cost, self.graph.sizes, steps.minimum).evenly(self._budget(1.0))
+
+    def _coarsest_steps(self) -> WidthSteps:
         options = self._options
         for round_to in [options.round_to] if options.round_to else DEFAULT_ROUNDINGS:
-            steps = WidthSteps(self.graph, round_to, options.min_channels, limits)
+            steps = self._steps_at(round_to)
             lowest = self._cost.total(steps.minimum) / self._cost.total(self.graph.sizes)
             if options.speedup or lowest <= options.fraction_kept * ROUNDING:
-                return steps
-        whole = [entry.name for entry in self._found.protected]
-        listed = ", ".join(whole[:5]) + ", …" * (len(whole) > 5)
+                return steps if options.speedup or options.round_to else self._fine_enough(steps, round_to)
         raise options.unreachable(
             lowest,
             f"That is with min_channels={options.min_channels}, round_to={round_to}, max_sparsity="
-            f"{options.max_sparsity} and {len(whole)} protected widths ({listed}).",
+            f"{options.max_sparsity} and {len(self._found.protected)} protected widths.{self._obstacles()}",
         )
+
+    def _fine_enough(self, steps: WidthSteps, round_to: int) -> WidthSteps:
+        """Halve the rounding of narrow groups for as long as it keeps an even cut from being even."""
+        sizes, roundings = self.graph.sizes, np.full(len(self.graph.groups), round_to)
+        while True:
+            kept = self._even_cut(steps)
+            free = kept > self._fine_steps.minimum
+            level = np.median((kept / sizes)[free]) if free.any() else 1.0
+            uneven = free & (np.abs(np.log(kept / sizes / level)) > math.log(EVEN_WITHIN))
+            coarse = (steps.strides > 1) & (steps.strides > (EVEN_WITHIN - 1) * level * sizes)
+            if not (uneven.any() and coarse.any()):
+                return steps
+            roundings[coarse & uneven if (coarse & uneven).any() else coarse] //= 2
+            steps = self._steps_at(roundings)
+
+    def _obstacles(self) -> str:
+        left_out = {group.dimension for group in self.graph.groups} - set(self._options.dimensions)
+        hints = "".join(f"\n  The model has {name} that can go. Remedy: add them to `dimensions`." for name in left_out)
+        return hints + costliest(self._found.protected, self._found.macs)
 
     @property
     def kept(self) -> np.ndarray:
@@ -191,6 +218,7 @@ class ChannelPruning(Strategy):
         groups = [
             {
                 "name": group.name,
+                "dimension": group.dimension,
                 "layers": list(group.layers),
                 "width": group.width,
                 "kept": int(kept[index]) * group.channels_per_unit,
@@ -206,7 +234,10 @@ class ChannelPruning(Strategy):
             left = [int(stays[graph.units_on.get((name, a), [FIXED] * size)].sum()) for a, size in enumerate(shape)]
             sparsity = 1 - math.prod(left) / math.prod(shape)
             layers.append({"name": layer_name(name), "shape": list(shape), "kept_shape": left, "sparsity": sparsity})
-        protected = [asdict(entry) | {"layers": list(entry.layers)} for entry in self._found.protected]
+        protected = [
+            asdict(entry) | {"layers": list(entry.layers), "remedy": remedy_for(entry.reason)}
+            for entry in self._found.protected
+        ]
         return {"groups": groups, "layers": layers, "protected": protected}
 
     def _widths(self) -> dict[str, int]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 from torch import nn
 
-from prune_kit.graph.groups import Graph
+from prune_kit.graph.groups import Axis, Graph, terms_in_units, units_by_id
 from prune_kit.graph.tracer import Tracer
 from prune_kit.model.naming import is_within, plain_name
 
@@ -26,10 +26,11 @@ class TensorCost:
     """A cost made of terms that each scale with the size of one tensor, as MACs and parameters do.
 
     A weight's size is the product of its two widths, so coupled inputs and outputs are counted exactly.
+    `other_axes` are those of terms that belong to no tensor of the model, such as attention's.
     """
 
-    def __init__(self, graph: Graph, dense: float, terms: Mapping[str, float]) -> None:
-        axes = [axis for axis in graph.axes if terms.get(axis.tensor)]
+    def __init__(self, graph: Graph, dense: float, terms: Mapping[str, float], other_axes: Sequence[Axis] = ()) -> None:
+        axes = [axis for axis in (*graph.axes, *other_axes) if terms.get(axis.tensor)]
         term_of = {name: index for index, name in enumerate(dict.fromkeys(axis.tensor for axis in axes))}
         self._sizes = graph.sizes
         self._terms = np.array([terms[name] for name in term_of], dtype=np.float64)
@@ -45,7 +46,7 @@ class TensorCost:
 
     def _evaluate(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The fraction left of each axis, and the cost of each term."""
-        left = 1 - np.bincount(self._axis, self._share * (self._sizes - kept)[self._group])
+        left = 1 - np.bincount(self._axis, self._share * (self._sizes - kept)[self._group], len(self._term_of_axis))
         terms = self._terms.copy()
         np.multiply.at(terms, self._term_of_axis, left)
         return left, terms
@@ -63,9 +64,19 @@ class TensorCost:
         return self.marginal(kept)[groups]
 
 
-def mac_cost(graph: Graph, tracer: Tracer) -> TensorCost:
-    """The MACs at any widths. The trace may be of a smaller input than `graph`'s, or lack some of its modules."""
-    return TensorCost(graph, tracer.macs, {name: use.macs for name, use in tracer.channels.weights.items()})
+def mac_cost(graph: Graph, tracer: Tracer | None = None) -> TensorCost:
+    """The MACs at any widths. A trace may be of a smaller input than `graph`'s own, or lack some of its modules."""
+    dense, weights, terms = graph.macs, graph.weights, graph.terms
+    if tracer is not None:
+        dense, weights = tracer.macs, tracer.channels.weights
+        terms = terms_in_units(tracer.channels, units_by_id(graph, tracer.channels))
+    amounts, axes = {name: use.macs for name, use in weights.items()}, []
+    for index, (macs, widths, weight) in enumerate(terms):
+        amounts[name := f"#{index}"] = macs
+        axes += [Axis(name, axis, units) for axis, units in enumerate(widths)]
+        if weight is not None:
+            amounts[weight] -= macs
+    return TensorCost(graph, dense, amounts, axes)
 
 
 class ChannelCount:

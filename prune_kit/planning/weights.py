@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import divide_each_
+from prune_kit.graph.reasons import COMPUTED
 from prune_kit.graph.tracer import trace
 from prune_kit.importance.criteria import Criterion
 from prune_kit.importance.inputs import ScoringInputs
@@ -19,7 +20,6 @@ from prune_kit.model.example import Example
 from prune_kit.model.layers import Layer, find_layers
 from prune_kit.options import Options
 from prune_kit.planning.analysis import Analysis
-from prune_kit.planning.channel_analysis import COMPUTED
 from prune_kit.planning.costs import parameter_counts
 from prune_kit.planning.strategy import Strategy
 from prune_kit.planning.thresholds import lower_two_of_four, lowest

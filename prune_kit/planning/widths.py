@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 
 import numpy as np
@@ -17,10 +17,18 @@ ROUNDING = 1 + 1e-12
 class WidthSteps:
     """The widths that each group may take, as steps from `upper` down to `lower` units.
 
-    A group's steps are next to each other in the arrays, widest first.
+    A group's steps are next to each other in the arrays, widest first. `round_to` is one number, or one for each group.
+    A group of another dimension than `dimensions` has no steps.
     """
 
-    def __init__(self, graph: Graph, round_to: int, min_channels: int, max_sparsity: Mapping[str, float]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        round_to: int | np.ndarray,
+        min_channels: int,
+        max_sparsity: Mapping[str, float],
+        dimensions: Collection[str] = ("channels", "heads"),
+    ) -> None:
         self.sizes = graph.sizes
         per_unit = np.zeros_like(self.sizes)
         for axis in graph.axes:
@@ -29,10 +37,11 @@ class WidthSteps:
                     per_unit[index] = math.gcd(per_unit[index], positions)
         limits = {layer_name(name): limit for name, limit in max_sparsity.items()}
         steps = []
+        self.strides = round_to // np.gcd(round_to, per_unit)
         self.minimum = self.sizes.copy()
         for index, group in enumerate(graph.groups):
-            size, stride = len(group.units), round_to // math.gcd(round_to, per_unit[index])
-            limit = min(limits.get(layer, 1.0) for layer in group.layers)
+            size, stride = len(group.units), self.strides[index]
+            limit = min(limits.get(layer, 1.0) for layer in group.layers) if group.dimension in dimensions else 0
             fewest = max(math.ceil(min_channels / group.channels_per_unit), size - math.floor(size * limit * ROUNDING))
             rungs = [size, *range((size - 1) // stride * stride, fewest - 1, -stride)]
             steps += [(index, upper, lower) for upper, lower in pairwise(rungs)]

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from prune_kit.graph.call import op_name
 from prune_kit.graph.layer_rules import CONVS
+from prune_kit.graph.opening import OpenMode
 from prune_kit.model.example import Example
 from prune_kit.model.naming import named_tensors
 from prune_kit.ops import im2col
@@ -91,7 +91,7 @@ def weight_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return None
 
 
-class LayerWatcher(TorchFunctionMode):
+class LayerWatcher(OpenMode):
     """Calls a watcher with each run of the named weights of `model`. A tensor that it returns replaces the output."""
 
     def __init__(self, model: nn.Module, weights: Iterable[str]) -> None:
@@ -109,9 +109,9 @@ class LayerWatcher(TorchFunctionMode):
         with blaming_the_batch():
             return Example(call.args, call.kwargs, watched).run(self._model)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        name = self._names.get(id(weight_argument(op_name(func), args, kwargs or {})))
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        output = func(*args, **kwargs)
+        name = self._names.get(id(weight_argument(op_name(func), args, kwargs)))
         if name is None or not output.numel():
             return output
         changed = self._watcher(LayerCall.of(name, func, args, kwargs, output))

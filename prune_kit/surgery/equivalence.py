@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,12 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prune_kit.compat.pytorch import Conv
+from prune_kit.compat.pytorch import Conv, tree_map_only
 from prune_kit.graph.groups import Graph
+from prune_kit.graph.tracer import plain_tensors
 from prune_kit.model.copying import device_of, scratch_copy
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
-from prune_kit.model.modes import enter_training
+from prune_kit.model.modes import enter_training, full_precision
 from prune_kit.model.naming import is_within, named_tensors
 from prune_kit.model.nested import tensors_in
 from prune_kit.surgery.masks import ChannelMasks
@@ -38,17 +42,51 @@ def shrink_fault(
 def plan_fault(model: nn.Module, plan: Plan, mask: Mask, example: Example, training: list[Example]) -> str | None:
     """How `model` under `plan` differs from `model` under `mask`, or None if it doesn't."""
     device, fault = device_of(model), None
-    # Rounding (TF32, a top-k over near ties) is told from a real fault by a second, more exact run.
+    # Rounding (a top-k over near ties) is told from a real fault by a second, more exact run.
     settings = [(device, torch.float32), (device, torch.float64), (torch.device("cpu"), torch.float32)]
+    varied = _varied(example)
     for where, dtype in dict.fromkeys(settings):
-        try:
-            found = _fault(scratch_copy(model).to(where, dtype), plan, mask, example, training)
-        except (RuntimeError, TypeError):  # the unshrunk model itself cannot run that way
+        for inputs in [varied] if varied is example else [varied, example]:
+            try:
+                found = _fault(scratch_copy(model).to(where, dtype), plan, mask, inputs, training)
+                break
+            except Exception:  # the unshrunk model itself cannot run that way
+                continue
+        else:
             continue
         if fault or not isinstance(found, Mismatch):
             return found
         fault = found
-    return fault or _fault(scratch_copy(model), plan, mask, example, training)  # its code insists on a half dtype
+    return fault or _fault(scratch_copy(model), plan, mask, varied, training)  # its code insists on a half dtype
+
+
+def _varied(example: Example) -> Example:
+    """Noise in the place of inputs that are all one value. Under zeros, a wrong model gives the right result."""
+    generator = torch.Generator().manual_seed(0)
+
+    def is_flat(tensor: Tensor) -> bool:
+        values = tensor.detach().flatten()
+        if not tensor.is_floating_point() or not len(values):
+            return False
+        return bool(values.isnan().any() or (values == (values[0] if len(values) > 1 else 0)).all())
+
+    def vary(tensor: Tensor) -> Tensor:
+        return torch.rand(tensor.shape, generator=generator).to(tensor) if is_flat(tensor) else tensor
+
+    if not any(map(is_flat, tensors_in((example.args, example.kwargs)))):
+        return example
+    args, kwargs = tree_map_only(Tensor, vary, (example.args, dict(example.kwargs)))
+    return replace(example, args=args, kwargs=kwargs)
+
+
+def _fill_zeros(tensors: Mapping[str, Tensor]) -> None:
+    """Tensors that start at zero, such as biases and the last scale of a branch, hide faults that training reveals."""
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in tensors.items():
+        learnt = isinstance(tensor, nn.Parameter) or name.endswith("running_mean")
+        if learnt and tensor.is_floating_point() and tensor.numel() and not tensor.any():
+            size = 0.1 / math.prod(tensor.shape[1:]) ** 0.5
+            tensor.copy_(torch.randn(tensor.shape, generator=generator) * size)
 
 
 class Mismatch(str):
@@ -56,8 +94,14 @@ class Mismatch(str):
 
 
 def _fault(trial: nn.Module, plan: Plan, mask: Mask, example: Example, training: list[Example]) -> str | None:
+    with full_precision(device_of(trial)):
+        return _compare(trial, plan, mask, example, training)
+
+
+def _compare(trial: nn.Module, plan: Plan, mask: Mask, example: Example, training: list[Example]) -> str | None:
     coarsest = max(torch.finfo(weight.dtype).eps for weight in trial.parameters() if weight.is_floating_point())
     tolerance = max(TOLERANCE, 4 * coarsest)
+    _fill_zeros(named_tensors(trial))
     mask(named_tensors(trial))
     masked = scratch_copy(trial)  # a forward may change a model's state, so each runs once
     expected, expected_training = _observe(masked, example, plan.removed), _training_shapes(masked, training)
@@ -67,7 +111,7 @@ def _fault(trial: nn.Module, plan: Plan, mask: Mask, example: Example, training:
         if _training_shapes(trial, training) != expected_training:
             return "its outputs in training change shape"
     except Exception as error:  # the user's forward can raise anything
-        return f"it no longer runs ({first_line(error)})"
+        return f"{_failing_module(trial, error)} no longer runs ({first_line(error)})"
     if [name for name, _ in actual] != [name for name, _ in expected]:
         return Mismatch("it takes another path than the masked model")
     for (name, got), (_, wanted) in zip(actual, expected):
@@ -78,26 +122,41 @@ def _fault(trial: nn.Module, plan: Plan, mask: Mask, example: Example, training:
     return None
 
 
+def _failing_module(model: nn.Module, error: Exception) -> str:
+    names = {id(module): name for name, module in model.named_modules()}
+    running = [names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next(filter(None, reversed(running)), "it")
+
+
+def _size(tensor: Tensor) -> Tensor:
+    values = torch.cat([part.flatten() for part in tensor.unbind()]) if tensor.is_nested else tensor
+    return torch.linalg.vector_norm(values.cpu() if values.is_mps else values, dtype=torch.float64)
+
+
 def _observe(model: nn.Module, example: Example, removed: list[str]) -> list[tuple[str, Tensor]]:
     """The outputs, and the size of each layer's result, which shows faults that a weak branch would hide."""
     seen: list[tuple[str, Tensor]] = []
 
     def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if isinstance(output, Tensor):
-            norm = torch.linalg.vector_norm(output.cpu() if output.is_mps else output, dtype=torch.float64)
-            seen.append((f"the result of {name}", norm))
+            seen.append((f"the result of {name}", _size(output)))
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             if isinstance(module, Conv | nn.Linear) and not is_within(name, removed):
                 hooks.enter_context(module.register_forward_hook(partial(record, name)))
         output = example.run(model)
-    return seen + [(f"output {place}", tensor) for place, tensor in enumerate(tensors_in(output))]
+    # Inside an object, such as a key-value cache, a tensor may lose heads. Those are zeros in the masked model.
+    plain = set(map(id, plain_tensors(output)))
+    results = [
+        part if id(part) in plain or not part.is_floating_point() else _size(part) for part in tensors_in(output)
+    ]
+    return seen + [(f"output {place}", tensor) for place, tensor in enumerate(results)]
 
 
 def _training_shapes(model: nn.Module, examples: list[Example]) -> list[list[torch.Size]]:
     enter_training(model)
-    return [[tensor.shape for tensor in tensors_in(example.run(model))] for example in examples]
+    return [[tensor.shape for tensor in plain_tensors(example.run(model))] for example in examples]
 
 
 def _relative_error(got: Tensor, wanted: Tensor) -> float:

@@ -20,7 +20,8 @@ class ChannelMasks:
 
     def __init__(self, graph: Graph) -> None:
         zeroed = graph.weights.keys() | graph.biases | graph.norm_scales
-        axes = [axis for axis in graph.axes if axis.tensor in zeroed]
+        normed = {(name, magnitude.axis) for name, magnitude in graph.magnitudes.items()}  # the magnitude is zeroed
+        axes = [axis for axis in graph.axes if axis.tensor in zeroed and (axis.tensor, axis.axis) not in normed]
         self.names = [axis.tensor for axis in axes]
         distinct = {axis.units.tobytes(): axis.units for axis in axes}
         place = {key: index for index, key in enumerate(distinct)}

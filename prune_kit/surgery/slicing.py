@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prune_kit.compat.pytorch import Conv, own_parameters
+from prune_kit.compat.pytorch import Conv
 from prune_kit.graph.groups import Graph
+from prune_kit.model.layers import stored_weight
 from prune_kit.model.naming import named_modules, named_tensors
-from prune_kit.surgery.edits import Slice
+from prune_kit.surgery.edits import SetAttribute, Slice
+from prune_kit.surgery.modules import Removed
 from prune_kit.surgery.plan import Plan
 
 
@@ -26,11 +31,27 @@ def slicing(graph: Graph, keep: np.ndarray, model: nn.Module) -> Plan:
         for name, use in graph.weights.items()
         if use.drops_whole_groups and id(tensors.get(name)) in by_tensor
     }
+    modules = named_modules(model)
+    slices = [Slice(name, by_tensor[id(tensor)]) for name, tensor in tensors.items() if id(tensor) in by_tensor]
     return Plan(
-        tuple(Slice(name, by_tensor[id(tensor)]) for name, tensor in tensors.items() if id(tensor) in by_tensor),
+        (*slices, *_attribute_edits(graph, keep, modules)),
         {
-            name: groups[id(own_parameters(module)["weight"])]
-            for name, module in named_modules(model).items()
-            if isinstance(module, Conv) and id(own_parameters(module).get("weight")) in groups
+            name: groups[id(stored_weight(module))]
+            for name, module in modules.items()
+            if isinstance(module, Conv) and id(stored_weight(module)) in groups
         },
     )
+
+
+def _attribute_edits(graph: Graph, keep: np.ndarray, modules: Mapping[str, nn.Module]) -> list[SetAttribute]:
+    values: dict[tuple[str, str], Any] = {}
+    for attribute in graph.attributes:
+        (name, key, place, dense), value = attribute.source, attribute.value(keep)
+        if value == dense or name not in modules or isinstance(modules[name], Removed):
+            continue
+        if place is None:
+            values[name, key] = value
+        else:
+            items = values.get((name, key), vars(modules[name])[key])
+            values[name, key] = type(items)([*items[:place], value, *items[place + 1 :]])
+    return [SetAttribute(name, key, value) for (name, key), value in values.items()]

@@ -6,8 +6,12 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.weight_norm import WeightNorm
 
-from prune_kit.compat.pytorch import Conv, invalidate_guards
+from prune_kit.compat.pytorch import Conv, forgo_fused_encoder, invalidate_guards, pre_hooks
+from prune_kit.graph.layer_rules import drops_whole_groups
+from prune_kit.model.attention import NarrowAttention
+from prune_kit.model.layers import stored_weight
 from prune_kit.model.naming import named_modules, tensor_slots
 
 # A cut module remembers its full shapes in a plain dict, so that `load` can tell a pruned model from another one.
@@ -36,21 +40,69 @@ def replace_tensors(model: nn.Module, replacements: Mapping[str, Tensor], groups
     for name, count in groups.items():
         vars(modules[name])["groups"] = count
     for name in replacements:
-        _update_sizes(*slots[name], before[name])
+        # A parametrization keeps its tensors two modules below the layer.
+        layer = (
+            modules[name.partition("parametrizations.weight.")[0][:-1]] if "parametrizations.weight." in name else None
+        )
+        _update_sizes(*((layer, "weight") if layer else slots[name]), before[name])
         invalidate_guards(slots[name][0])
+    changed = {slots[name][0] for name in replacements}
+    for module in modules.values():
+        if module in changed:
+            _update_module(module)
+    for module in modules.values():
+        if isinstance(module, nn.TransformerEncoderLayer) and isinstance(module.self_attn, NarrowAttention):
+            forgo_fused_encoder(module)
 
 
 def _update_sizes(module: nn.Module, attribute: str, before: tuple[int, ...]) -> None:
-    shape = getattr(module, attribute).shape
-    if isinstance(module, Conv) and attribute == "weight":
-        sizes = (shape[0], shape[1] * module.groups)
-        module.out_channels, module.in_channels = sizes[::-1] if module.transposed else sizes
-    elif isinstance(module, nn.Linear) and attribute == "weight":
-        module.out_features, module.in_features = shape
-    elif len(shape) == 1:
-        for size in ("num_features", "num_parameters"):
-            if vars(module).get(size) == before[0]:
+    own, weight = vars(module), stored_weight(module)
+    if weight is not None and weight.ndim > 1:
+        if isinstance(module, nn.Linear):
+            module.out_features, module.in_features = weight.shape
+        elif isinstance(module, Conv):
+            sizes = (weight.shape[0], weight.shape[1] * module.groups)
+            module.out_channels, module.in_channels = sizes[::-1] if module.transposed else sizes
+        elif attribute == "weight" and own.get("out_channels") == before[0] and type(own.get("groups")) is int:
+            # A conv of another family, such as torchvision's deformable one.
+            if (
+                before[1] == weight.shape[1]
+                and before[0] != weight.shape[0]
+                and drops_whole_groups(before, own["groups"])
+            ):
+                own["groups"] = own["groups"] * weight.shape[0] // before[0]
+            own["out_channels"], own["in_channels"] = weight.shape[0], weight.shape[1] * own["groups"]
+    elif len(shape := getattr(module, attribute).shape) == 1:
+        if isinstance(module, nn.GroupNorm):
+            module.num_groups = module.num_groups * shape[0] // module.num_channels
+        for size in ("num_features", "num_parameters", "num_channels"):
+            if own.get(size) == before[0]:
                 setattr(module, size, shape[0])
+
+
+def _update_module(module: nn.Module) -> None:
+    """What depends on several of a module's tensors."""
+    own = vars(module)
+    if isinstance(module, nn.MultiheadAttention):
+        fused = module.in_proj_weight
+        query, key, value = [fused] * 3 if fused is not None else [getattr(module, f"{x}_proj_weight") for x in "qkv"]
+        width = len(query) // (1 if fused is None else 3)
+        module.embed_dim, module.kdim, module.vdim = query.shape[1], key.shape[1], value.shape[1]
+        module.num_heads = width // module.head_dim
+        if type(module) is nn.MultiheadAttention:
+            module.__class__ = NarrowAttention
+    elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        tail = "_l0" if isinstance(module, nn.RNNBase) else ""
+        module.input_size = getattr(module, f"weight_ih{tail}").shape[1]
+        module.hidden_size = getattr(module, f"weight_hh{tail}").shape[1]
+        if own.get("proj_size"):
+            own["proj_size"], own["hidden_size"] = module.get_parameter("weight_hr_l0").shape
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+    for hook in pre_hooks(module).values():
+        if isinstance(hook, WeightNorm):
+            with torch.no_grad():
+                hook(module, ())
 
 
 def dense_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:

@@ -1,5 +1,6 @@
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -46,8 +47,8 @@ def randomise_norms(model):
 
 
 def macs(model, *args):
-    # With gradients on, attention takes no fused path that the counter can't see into.
-    with FlopCounterMode(display=False) as counter:
+    # With gradients on and as plain products, attention takes no fused path that the counter can't see into.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(*args)
     return counter.get_total_flops() // 2
 
