@@ -39,8 +39,10 @@ def main(args: Sequence[str] | None = None) -> int:
         if args == ["fit"]:
             require("demo", "prune-kit fit with no options")  # one install, since this extra includes the next
         require("cli", "The prune-kit command")
+        from prune_kit.cli.shorthand import spelt_out
+
         with plain_hyperparameters():  # for the checkpoints that Lightning reads
-            import_module(f"prune_kit.cli.{_VERBS[verb][0]}").run(verb, args[1:])
+            import_module(f"prune_kit.cli.{_VERBS[verb][0]}").run(verb, spelt_out(args[1:]))
     except user_errors() as error:
         if os.environ.get("PRUNE_KIT_DEBUG"):
             raise

@@ -17,31 +17,35 @@ from prune_kit.cli.origins import (
     CLASSIFIER,
     TORCHVISION,
     Spec,
-    fit_to_data,
     instantiate,
+    is_image_folder,
     no_builtin_model,
     parse_section,
     recorded_specs,
 )
+from prune_kit.cli.pairing import fit_to_data
 from prune_kit.model.copying import plain_copy
 from prune_kit.model.example import Example
 from prune_kit.model.naming import named_modules, nearest
 from prune_kit.model.nested import tensors_in
-from prune_kit.recipes import ImageClassifier
+from prune_kit.recipes import ImageClassifier, ImageFolder
 from prune_kit.recipes.classifier import Scored
+from prune_kit.recipes.hub import hub_card, is_hub_model
 from prune_kit.recipes.networks import torchvision_model
 from prune_kit.storage.models import load, read
+from prune_kit.storage.paths import is_file, is_folder
 
+_MISFITS = (RuntimeError, AssertionError, ValueError, IndexError)
 _CONFIGS = (".yaml", ".yml", ".json")
-_WEIGHTS = (".ckpt", ".pt", ".pth", ".bin")
+_WEIGHTS = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
 
 
 class LoadedModel:
     """The model.
 
     Args:
-        model: A torchvision name, the import path of a class or function, a run's config, a checkpoint or a saved file.
-        data: The class path of a LightningDataModule. By default, the data that the config or file names.
+        model: A torchvision name, a timm or Hugging Face name or folder, an import path, a config or a saved file.
+        data: A folder of images, or a LightningDataModule's class path. By default, what the config or file names.
         weights: A file to load into the model, or the name of pretrained torchvision weights, such as DEFAULT.
         init_args: Arguments of the model's class or function, such as '{num_classes: 10}'.
         module: The submodule to work on.
@@ -71,19 +75,25 @@ class LoadedModel:
         assert spec is not None
         spec["init_args"] = {**spec.get("init_args", {}), **(init_args or {})}
         file = model if _is_weights_file(model) else None
-        if weights is not None and _is_weights_file(weights):
+        if weights is not None and (_is_weights_file(weights) or is_folder(weights)):
             file = weights
         elif weights is not None:
             spec["init_args"]["weights"] = weights
-        self.whole = _build(spec, self.specs["data"])
-        self.has_weights = bool(file or spec["init_args"].get("weights") or spec["init_args"].get("pretrained"))
+        arguments, is_config = spec["init_args"], model.lower().endswith(_CONFIGS)
+        if data and is_image_folder(data) and input_shape and not data["init_args"].get("image_size"):
+            data["init_args"]["image_size"] = input_shape[-1]
+        fit_to_data(spec, self.specs["data"], new_head=is_config, needs_labels=False)
+        self.whole = _build(spec)
+        from_hub = spec["class_path"] == CLASSIFIER and is_hub_model(arguments.get("arch", ""))
+        self.has_weights = bool(file or from_hub or arguments.get("weights") or arguments.get("pretrained"))
         if file is not None:
             load(self.whole, file)
         self.device = _usable(device)
         self.whole.to(self.device, getattr(torch, dtype) if dtype else None).eval()
         self.layout = torch.channels_last if channels_last else torch.preserve_format
         self.whole.to(memory_format=self.layout)
-        modules = named_modules(self.whole)
+        # A hub model's layers keep their own names, though a classifier is around it.
+        modules = named_modules(self.whole.get_submodule("network") if from_hub and not is_config else self.whole)
         if module and module not in modules:
             raise ValueError(f"The model has no submodule {module!r}. Nearest: {nearest(module, modules)}.")
         self.network = modules[module or ""]
@@ -96,13 +106,17 @@ class LoadedModel:
 
     def has_loader(self, name: str) -> bool:
         source = self.data or self.whole
+        if isinstance(source, ImageFolder) and not source.classes:
+            return name == "train_dataloader"
         return isinstance(source, LightningDataModule | LightningModule) and is_overridden(name, source)
 
     def training_batches(self, count: int) -> list[Any]:
         source: Any = self.data or self.whole
         source.prepare_data()
         source.setup("fit")
-        loader: Iterable[Any] = source.train_dataloader()
+        loader: Iterable[Any] = (
+            source.calibration_dataloader() if isinstance(source, ImageFolder) else source.train_dataloader()
+        )
         return list(islice(loader, count))
 
     def _find_example(self, shape: list[int] | None) -> Example:
@@ -114,13 +128,27 @@ class LoadedModel:
             example = Example.of(inputs.to(memory_format=self.layout) if inputs.ndim == 4 else inputs)
         try:
             example.run(plain_copy(self.network))
-        except (RuntimeError, AssertionError, ValueError) as error:
+        except _MISFITS as error:
+            if self._takes_tokens():
+                raise ValueError(
+                    "The model takes token ids, and the command has only floats to feed it. Give it an "
+                    "example_input_array, or in Python, pass a tokenizer's output to prune_kit.prune."
+                ) from error
             shapes = [list(tensor.shape) for tensor in tensors_in((example.args, example.kwargs))]
             hint = (
                 "Choose a submodule with --module." if isinstance(error, NotImplementedError) else "Set --input_shape."
             )
             raise ValueError(f"The model can't run on inputs of shape {shapes}: {error}\n{hint}") from error
         return example
+
+    def _takes_tokens(self) -> bool:
+        if not any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in self.network.modules()):
+            return False
+        try:
+            Example.of(torch.zeros(1, 4, dtype=torch.long)).run(plain_copy(self.network))
+        except _MISFITS:
+            return False
+        return True
 
     def _find_input(self, shape: list[int] | None) -> Tensor:
         if shape is not None:
@@ -156,7 +184,7 @@ class LoadedModel:
 
 def _is_weights_file(name: str) -> bool:
     path = Path(name).expanduser()
-    return path.suffix.lower() not in _CONFIGS and (path.suffix.lower() in _WEIGHTS or path.is_file())
+    return path.suffix.lower() not in _CONFIGS and (path.suffix.lower() in _WEIGHTS or is_file(name))
 
 
 def _find_specs(model: str) -> dict[str, Spec | None]:
@@ -167,24 +195,32 @@ def _find_specs(model: str) -> dict[str, Spec | None]:
         has_data = config.get("data") or spec["class_path"] == CLASSIFIER
         return {"model": spec, "data": parse_section("data", config.get("data")).as_dict() if has_data else None}
     if _is_weights_file(model):
-        specs = recorded_specs(read(path))
+        specs = recorded_specs(read(model))
         if "model" not in specs:
             raise ValueError(
                 f"{no_builtin_model(model)} Give the run's config or the model's import path, with --weights {model}."
             )
+        data = specs.get("data")
+        if data and is_image_folder(data) and not is_folder(data["init_args"]["root"]):
+            del specs["data"]  # the file has moved away from its images, and most commands need none
         return {**specs}
+    if is_hub_model(model):
+        name = str(path.resolve()) if path.is_dir() else model  # the saved file names it, and may move
+        arguments = {"arch": name, "num_classes": len(hub_card(name).labels) or None}
+        return {"model": {"class_path": CLASSIFIER, "init_args": arguments}}
     if os.sep in model:
-        raise FileNotFoundError(f"{model} is not a file. Give a config, a checkpoint or a saved model.")
+        raise FileNotFoundError(
+            f"{model} is neither a config, a checkpoint, a saved model nor a folder with a config.json."
+        )
     return {"model": {"class_path": model if "." in model else TORCHVISION + model}}
 
 
-def _build(spec: Spec, data: Spec | None) -> nn.Module:
+def _build(spec: Spec) -> nn.Module:
     path, arguments = spec["class_path"], spec["init_args"]
     if path.startswith(TORCHVISION) and (name := path.rpartition(".")[2]).islower():
         return torchvision_model(name, **arguments)
     builder = import_path(path)
     if isinstance(builder, type) and issubclass(builder, LightningModule):
-        fit_to_data(spec, data)
         return instantiate(LightningModule, spec)
     model = builder(**arguments)
     if not isinstance(model, nn.Module):

@@ -15,6 +15,7 @@ from prune_kit.cli.config import Parser
 from prune_kit.storage.models import saved_state, write
 
 CLASSIFIER = "prune_kit.recipes.ImageClassifier"
+FOLDER = "prune_kit.recipes.ImageFolder"
 DEFAULTS = {"model": {"class_path": CLASSIFIER}, "data": {"class_path": "prune_kit.recipes.Digits"}}
 TORCHVISION = "torchvision.models."
 
@@ -72,17 +73,5 @@ def _spec_parser(base: type, key: str) -> Parser:
     return parser
 
 
-def fit_to_data(model: Spec | Namespace, data: Spec | Namespace | None, *, new_head: bool = True) -> None:
-    """Take the classifier's class count and image shape from the data, or check those given against it."""
-    if model["class_path"] != CLASSIFIER or data is None:
-        return
-    spec = data.as_dict() if isinstance(data, Namespace) else data
-    source, arguments = instantiate(LightningDataModule, spec), model["init_args"]
-    classes, shape = (getattr(source, key, None) for key in ("num_classes", "image_shape"))
-    for key, value in (("num_classes", classes), ("image_shape", shape)):
-        if arguments.get(key) is None:
-            arguments[key] = value
-    if classes and arguments["num_classes"] < classes:
-        raise ValueError(f"The model has num_classes={arguments['num_classes']}, but the data has {classes} classes.")
-    if shape and arguments["image_shape"][0] != shape[0]:
-        raise ValueError(f"The model has image_shape={arguments['image_shape']}, but the data has {shape}.")
+def is_image_folder(data: Spec | Namespace) -> bool:
+    return data["class_path"] in (FOLDER, "prune_kit.recipes.folder.ImageFolder")

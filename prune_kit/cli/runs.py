@@ -1,7 +1,7 @@
 """fit, validate and test: LightningCLI with our recipes as its defaults, and a `pruning` section."""
 
 import argparse
-from pathlib import Path
+import os
 from typing import Any
 
 from jsonargparse import Namespace
@@ -16,16 +16,17 @@ from prune_kit.cli.origins import (
     CLASSIFIER,
     DEFAULTS,
     Spec,
-    fit_to_data,
     no_builtin_model,
     parse_section,
     recorded_specs,
     save_with_origin,
 )
+from prune_kit.cli.pairing import fit_to_data
 from prune_kit.model.copying import plain_copy
 from prune_kit.model.naming import named_modules
 from prune_kit.options import TARGETS
 from prune_kit.storage.models import CALLBACK_KEY, load, read
+from prune_kit.storage.paths import is_file
 
 _DEFAULT_EPOCHS = 6
 _DEFAULT_KEEP_MACS = 0.5
@@ -68,7 +69,7 @@ class _Runs(LightningCLI):
             raise ValueError("The model section is empty. Remove it, or give it a class_path.")
         if config.data is None and config.model.class_path == CLASSIFIER:
             config.data = parse_section("data")
-        fit_to_data(config.model, _as_spec(config.data))
+        fit_to_data(config.model, config.data, new_head=self._verb == "fit")
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config[self._verb]
@@ -110,7 +111,7 @@ class _Runs(LightningCLI):
 
     @staticmethod
     def _check_default_target_fits(path: str | None) -> None:
-        if not (path and Path(path).is_file()):
+        if not (path and is_file(path)):
             return
         saved = read(path).get("callbacks", {}).get(CALLBACK_KEY, {}).get("pruner", {}).get("options", {})
         if saved.get("keep_macs") != _DEFAULT_KEEP_MACS:
@@ -127,7 +128,7 @@ class _Runs(LightningCLI):
         path = kwargs["ckpt_path"]
         if path and subcommand != "fit":
             self._load(kwargs.pop("ckpt_path"))  # unlike the Trainer, this shrinks the model, and takes a saved file
-        elif path and Path(path).is_file() and "optimizer_states" not in read(path):
+        elif path and is_file(path) and "optimizer_states" not in read(path):
             rank_zero_info(f"{path} holds only weights, so a new run starts from them.")
             self._load(kwargs.pop("ckpt_path"))
         return kwargs | {"weights_only": True}
@@ -151,7 +152,7 @@ class _SavePruned(Callback):
         if trainer.fast_dev_run or not hasattr(self._pruning, "pruner"):  # type: ignore[attr-defined]
             return
         # Every rank takes part in these: the folder is broadcast, and sharded weights are gathered.
-        path = Path(trainer.log_dir or trainer.default_root_dir, "pruned.pt")
+        path = os.path.join(trainer.log_dir or trainer.default_root_dir, "pruned.pt")
         network = named_modules(pl_module)[self._pruning.state_dict()["module"]]
         module = plain_copy(pl_module, {id(network): self._pruning.pruner.shrink()})
         if trainer.is_global_zero:
@@ -163,7 +164,7 @@ def _recorded_in_checkpoint(args: list[str]) -> dict[str, Spec]:
     scout = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     scout.add_argument("--ckpt_path", nargs="?")
     path = scout.parse_known_args(args)[0].ckpt_path
-    specs = recorded_specs(read(path)) if path and Path(path).is_file() else {}
+    specs = recorded_specs(read(path)) if path and is_file(path) else {}
     return specs if specs.get("model", {}).get("class_path") == CLASSIFIER else {}
 
 

@@ -31,6 +31,7 @@ from prune_kit.reporting.table import format_table, measure
 from prune_kit.reporting.text import describe_cut, format_groups, format_sensitivity
 from prune_kit.storage.atomic import atomic_write
 
+_DATA_HELP = "A folder of images, or a class path. By default, the data that MODEL names."
 _LIMITS = ("ignore", "round_to", "min_channels", "max_sparsity", "dimensions")
 
 
@@ -66,7 +67,7 @@ def sensitivity(
         require("plot", "The plot, which --plot null leaves out,")
         _check_output(plot, ".png", ".svg", ".pdf")
     if not loaded.has_loader("val_dataloader"):
-        raise ValueError("sensitivity needs validation data. Give a run's config as the model, or --data CLASS_PATH.")
+        raise ValueError("sensitivity needs validation data with labels. Give a run's config as the model, or --data.")
     trials = MaskedGroups(loaded.network, loaded.example, fractions, **options)
     metric, baseline = _pick(loaded.validate(loaded.network, val_batches), metric)
     groups: dict[str, dict[str, Any]] = {}
@@ -100,7 +101,7 @@ def prune(
         metric: The logged metric to show. By default, the first that validation logs.
         val_batches: How many validation batches to score on, or 0 for none. By default, all.
     """
-    _check_output(output, ".pt", ".pth")
+    _check_output(output, ".pt", ".pth", ".safetensors")
     Options.parse(options)  # before the data is read
     check_count("calibration_batches", calibration_batches, lowest=0)
     scored = val_batches != 0 and loaded.has_loader("val_dataloader")
@@ -123,7 +124,8 @@ def prune(
     if not loaded.has_weights:
         print("The model's weights are as its constructor made them. Load trained ones with --weights.")
     if not calibrated:
-        print("The weights were not refitted, which costs accuracy: give --data, or fine-tune the result with fit.")
+        remedy = "raise --calibration_batches" if loaded.has_loader("train_dataloader") else "give --data"
+        print(f"The weights were not refitted, which costs accuracy: {remedy}, or fine-tune the result with fit.")
     print(f"Wrote {output}")
 
 
@@ -177,7 +179,7 @@ def run(verb: str, args: list[str]) -> None:
         own.append("json")
     if needs_model:
         model_keys = parser.add_class_arguments(LoadedModel, as_positional=True, skip={"data"}, instantiate=False)
-        parser.add_argument("--data", type=LightningDataModule | None, help="By default, the data that MODEL names.")
+        parser.add_argument("--data", type=LightningDataModule | None, help=_DATA_HELP)
     if option_names:
         skipped = signature(PruningCallback).parameters.keys() - option_names
         parser.add_class_arguments(PruningCallback, skip=skipped, instantiate=False, as_group=False)

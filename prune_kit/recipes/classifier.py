@@ -12,7 +12,9 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torchmetrics.functional.classification import multiclass_accuracy
 
-from prune_kit.recipes.networks import classifier_network
+from prune_kit.model.nested import logits_of
+from prune_kit.recipes.hub import is_hub_model
+from prune_kit.recipes.networks import classifier_network, default_image_shape
 
 _WARM_UP = 0.15
 _AUXILIARY_WEIGHT = 0.3
@@ -37,21 +39,22 @@ class Scored(LightningModule):
 
     def _score(self, batch: tuple[Tensor, Tensor], stage: str) -> None:
         images, labels = batch
-        logits = self(images)
+        logits = logits_of(self(images))
         accuracy = multiclass_accuracy(logits.argmax(1), labels, average="micro", validate_args=False)
         metrics = {f"{stage}_acc": accuracy, f"{stage}_loss": F.cross_entropy(logits, labels)}
         self.log_dict(metrics, prog_bar=True, sync_dist=True, batch_size=len(labels))
 
 
 class ImageClassifier(Scored):
-    """Any torchvision classifier, trained by Nesterov SGD with a warm-up and a cosine decay.
+    """An image classifier, trained by Nesterov SGD with a warm-up and a cosine decay.
 
     Args:
-        arch: A torchvision model name, such as resnet18 or mobilenet_v2.
+        arch: A torchvision name such as resnet18, or a timm or Hugging Face model, by its hub name or its folder.
         weights: Pretrained torchvision weights, such as DEFAULT. They are downloaded on first use.
-        num_classes: Number of classes. The command takes it from the data; otherwise 1000.
-        image_shape: Channels, height and width. The command takes it from the data; otherwise (3, 224, 224).
-        small_stem: Use a 3×3, stride-1 first conv and no first max-pool. By default, for images of up to 64 pixels.
+        num_classes: Number of classes. The command takes it from the data; otherwise the model's own.
+        classes: The name of each class, by number. The command takes them from the data, and saves them with the model.
+        image_shape: Channels, height and width. The command takes it from the data; otherwise the model's own.
+        small_stem: Use a 3×3, stride-1 first conv and no first max-pool. By default, torchvision's on up to 64 pixels.
         lr: Peak learning rate.
         weight_decay: L2 penalty.
         label_smoothing: Label smoothing of the training loss.
@@ -65,6 +68,7 @@ class ImageClassifier(Scored):
         arch: str = "resnet18",
         weights: str | None = None,
         num_classes: int | None = None,
+        classes: list[str] | None = None,
         image_shape: tuple[int, int, int] | None = None,
         small_stem: bool | None = None,
         lr: float = 0.05,
@@ -73,19 +77,20 @@ class ImageClassifier(Scored):
         compile: bool = False,
         channels_last: bool = False,
     ) -> None:
-        shape = tuple(image_shape or (3, 224, 224))
-        classes = 1000 if num_classes is None else num_classes
-        if min(*shape, classes) < 1:
+        shape = tuple(image_shape or default_image_shape(arch))
+        count = len(classes) if num_classes is None and classes else num_classes
+        if min(*shape, 1 if count is None else count) < 1:
             raise ValueError(f"num_classes and image_shape must be positive, got {num_classes} and {image_shape}.")
         if not (0 < lr < math.inf and 0 <= weight_decay < math.inf and 0 <= label_smoothing <= 1):
             raise ValueError(
                 "lr must be above 0, weight_decay at least 0 and label_smoothing from 0 to 1, "
                 f"got {lr}, {weight_decay} and {label_smoothing}."
             )
-        small = max(shape[1:]) <= _LARGEST_SMALL_IMAGE if small_stem is None else small_stem
-        super().__init__(classifier_network(arch, weights, classes, shape[0], small))
+        is_small = max(shape[1:]) <= _LARGEST_SMALL_IMAGE and not is_hub_model(arch)
+        small = is_small if small_stem is None else small_stem
+        super().__init__(classifier_network(arch, weights, count, shape[0], small))
         self.save_hyperparameters()
-        self.image_shape = shape
+        self.image_shape, self.classes = shape, classes
         self.lr, self.weight_decay, self.label_smoothing = lr, weight_decay, label_smoothing
         self.compiled = compile
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
@@ -96,7 +101,7 @@ class ImageClassifier(Scored):
         try:
             with torch.no_grad():
                 self.network.eval()(torch.zeros(1, *self.image_shape))
-        except (RuntimeError, AssertionError) as error:
+        except (RuntimeError, AssertionError, ValueError) as error:
             raise ValueError(
                 f"{arch} can't take images of shape {self.image_shape}: {error} Set the data's image_size."
             ) from error
@@ -130,7 +135,7 @@ def _rate(done: float) -> float:
 
 def _loss(module: ImageClassifier, images: Tensor, labels: Tensor) -> Tensor:
     outputs = module(images)
-    heads = outputs if isinstance(outputs, tuple) else (outputs,)
+    heads = outputs if isinstance(outputs, tuple) else (logits_of(outputs),)
     main, *auxiliary = (
         F.cross_entropy(logits, labels, label_smoothing=module.label_smoothing)
         for logits in heads

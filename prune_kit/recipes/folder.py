@@ -1,17 +1,22 @@
 """Images on disk, in one folder per class."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
-import torchvision
-from PIL import Image, ImageOps
-from torch.utils.data import DataLoader, Dataset, Subset
-from torchvision.datasets.folder import IMG_EXTENSIONS
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
 
 from prune_kit.recipes.data import ImageData, existing_folder, split
+from prune_kit.recipes.hub import Transform, hub_card
+from prune_kit.recipes.images import images_under, open_image, warn_left_out
+from prune_kit.recipes.layout import Layout, loose_images, subfolders
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet, which pretrained weights expect
+_NO_LABEL = -1
+
+_Samples = list[tuple[Path, int]]
 
 
 class ImageFolder(ImageData):
@@ -20,85 +25,114 @@ class ImageFolder(ImageData):
     Args:
         root: The data folder.
         batch_size: Images a batch.
-        image_size: Side to crop the images to.
+        image_size: Side to crop the images to. By default that of the preprocessing, or 224.
         val_fraction: Share of the training images that is held out, where there is no val folder.
         num_workers: Processes that decode images.
+        classes: The class names, by number, or [] for no labels. By default the model's, or the sorted folder names.
+        preprocessing: The timm or Hugging Face model to prepare the images for. The command takes it from the model.
     """
 
     def __init__(
-        self, *, root: str, batch_size: int = 64, image_size: int = 224, val_fraction: float = 0.1, num_workers: int = 4
+        self,
+        *,
+        root: str,
+        batch_size: int = 64,
+        image_size: int | None = None,
+        val_fraction: float = 0.1,
+        num_workers: int = 4,
+        classes: list[str] | None = None,
+        preprocessing: str | None = None,
     ) -> None:
-        super().__init__(batch_size, image_size, val_fraction)
+        self._card = hub_card(preprocessing) if preprocessing else None
+        channels, *own = self._card.image_shape if self._card else (3, 224, 224)
+        height, width = own if image_size is None else (image_size, image_size)
+        super().__init__(batch_size, height, val_fraction)
         self.save_hyperparameters(logger=False)
         self.root = existing_folder(root)
-        self.train_folder = self.root / "train" if (self.root / "train").is_dir() else self.root
-        self.classes = _class_names(self.train_folder)
-        self.num_classes, self.image_shape = len(self.classes), (3, image_size, image_size)
+        self._layout = Layout(self.root)
+        self.train_folder = self._layout.splits["train"]
+        if classes != [] and not self._layout.classes:
+            raise FileNotFoundError(
+                f"{self.train_folder} has no class folders. Put the images of each class in a folder of its own."
+            )
+        self.classes = self._layout.classes if classes is None else list(classes)
+        self.num_classes, self.image_shape = len(self.classes), (channels, height, width)
         self.num_workers = num_workers
 
     def setup(self, stage: str) -> None:
-        normalise = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(_MEAN, _STD)]
-        augment = v2.Compose([v2.RandomResizedCrop(self.image_size), v2.RandomHorizontalFlip(), *normalise])
-        crop = v2.Compose([v2.Resize(round(self.image_size / 0.875)), v2.CenterCrop(self.image_size), *normalise])
-        train = _Folder(self.train_folder, self.classes, augment)
-        self._train: Dataset = train
-        self._val: Dataset
-        if val := self._split_folder("val", "valid", "validation"):
-            self._val = _Folder(val, self.classes, crop)
+        splits = self._layout.splits
+        self._val: _Samples = []
+        if not self.classes:
+            self._train = self._samples(self._layout.unlabelled)
+            return
+        unused = [path for path in self._layout.unused if path.is_file() or images_under(path, [])]
+        warn_left_out(unused, "outside the train, val and test folders")
+        self._train = samples = self._samples(splits["train"])
+        if "val" in splits:
+            self._val = self._samples(splits["val"])
         else:
-            kept, held = split(len(train), self.val_fraction)
-            self._train, self._val = Subset(train, kept), Subset(_Folder(self.train_folder, self.classes, crop), held)
+            self._train, self._val = ([samples[i] for i in part] for part in split(len(samples), self.val_fraction))
         if stage == "test":
-            if (test := self._split_folder("test")) is None:
+            if "test" not in splits:
                 raise FileNotFoundError(f"{self.root} has no test folder beside a train folder. Use validate instead.")
-            self._test = _Folder(test, self.classes, crop)
+            self._test = self._samples(splits["test"])
 
-    def _split_folder(self, *names: str) -> Path | None:
-        if self.train_folder == self.root:
-            return None
-        return next((self.root / name for name in names if (self.root / name).is_dir()), None)
+    def _samples(self, folder: Path) -> _Samples:
+        """Classes are numbered by `classes`, even where the folder lacks some."""
+        parts = {folder: _NO_LABEL}
+        if self.classes:
+            if not (inside := subfolders(folder)):
+                raise FileNotFoundError(f"{folder} has no class folders, so its images have no labels.")
+            if unknown := [one.name for one in inside if one.name not in self.classes]:
+                owner = "training folder" if self.classes == self._layout.classes else "model"
+                raise ValueError(f"{folder} has classes that the {owner} lacks: {', '.join(unknown)}.")
+            parts = {one: self.classes.index(one.name) for one in inside}
+            warn_left_out(loose_images(folder), "in no class folder")
+        samples: _Samples = []
+        unread: list[Path] = []
+        for part, label in parts.items():
+            if not (paths := images_under(part, unread)):
+                raise FileNotFoundError(f"{part} holds no image that Pillow can read.")
+            samples += [(path, label) for path in paths]
+        warn_left_out(unread, "not an image that Pillow can read")
+        return samples
+
+    def _dataset(self, samples: _Samples, augment: bool = False) -> Dataset:
+        size = self.image_shape[1:]
+        if augment:
+            steps = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()]
+        else:
+            steps = [v2.Resize(round(max(size) / 0.875)), v2.CenterCrop(size)]
+        if not (card := self._card) or not card.prepare or not card.normalise:
+            steps += [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(_MEAN, _STD)]
+        else:
+            is_as_trained = not augment and self.image_shape == card.image_shape
+            steps = [v2.ToPILImage(), card.prepare] if is_as_trained else [v2.ToPILImage(), *steps, card.normalise]
+        return _Images(samples, v2.Compose(steps))
 
     def train_dataloader(self) -> DataLoader:
-        return DataLoader(self._train, num_workers=self.num_workers, **self._train_options(self._train))
+        dataset = self._dataset(self._train, augment=True)
+        return DataLoader(dataset, num_workers=self.num_workers, **self._train_options(dataset))
+
+    def calibration_dataloader(self) -> DataLoader:
+        """The training images, shuffled, and prepared as they will be in use."""
+        options: dict[str, Any] = self._train_options(dataset := self._dataset(self._train)) | {"drop_last": False}
+        return DataLoader(dataset, num_workers=self.num_workers, **options)
 
     def val_dataloader(self) -> DataLoader:
-        return DataLoader(self._val, self.batch_size, num_workers=self.num_workers)
+        return DataLoader(self._dataset(self._val), self.batch_size, num_workers=self.num_workers)
 
     def test_dataloader(self) -> DataLoader:
-        return DataLoader(self._test, self.batch_size, num_workers=self.num_workers)
+        return DataLoader(self._dataset(self._test), self.batch_size, num_workers=self.num_workers)
 
 
-class _Folder(torchvision.datasets.ImageFolder):
-    """Numbers its classes as the training folder does, even where it lacks some."""
+class _Images(Dataset):
+    def __init__(self, samples: _Samples, transform: Transform) -> None:
+        self._samples, self._transform = samples, transform
 
-    def __init__(self, folder: Path, classes: list[str], transform: v2.Compose) -> None:
-        self._training_classes = classes
-        super().__init__(folder, transform, loader=_open_image, is_valid_file=_is_image)
+    def __len__(self) -> int:
+        return len(self._samples)
 
-    def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
-        names = _class_names(Path(directory))
-        if unknown := sorted(set(names) - set(self._training_classes)):
-            raise ValueError(f"{directory} has classes that the training folder lacks: {', '.join(unknown)}.")
-        return names, {name: self._training_classes.index(name) for name in names}
-
-
-def _class_names(folder: Path) -> list[str]:
-    # Jupyter and macOS archives leave folders of their own, which would count as classes.
-    names = sorted(
-        path.name for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__MACOSX"))
-    )
-    if not names:
-        raise FileNotFoundError(f"{folder} has no class folders. Put the images of each class in a folder of its own.")
-    return names
-
-
-def _is_image(path: str) -> bool:
-    return path.lower().endswith(IMG_EXTENSIONS) and not Path(path).name.startswith(".")
-
-
-def _open_image(path: str) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise OSError(f"The image {path} can't be read: {error}") from None
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        path, label = self._samples[index]
+        return self._transform(open_image(path)), label

@@ -1,10 +1,12 @@
-"""Build a torchvision model by name, and fit its ends to a data set."""
+"""Build a model by name, and fit its ends to a data set."""
 
 import inspect
 from difflib import get_close_matches
 
 import torchvision
 from torch import nn
+
+from prune_kit.recipes.hub import hub_card, hub_model, is_hub_model
 
 
 def check_name(name: str, known: list[str], what: str) -> None:
@@ -26,18 +28,36 @@ def torchvision_model(name: str, weights: str | None = None, **kwargs: object) -
     return builder(weights=weights, **kwargs)
 
 
+def pretrained_labels(arch: str, weights: str | None) -> list[list[str]] | None:
+    """The names of each class that the pretrained weights know, or None where there are no such weights."""
+    if is_hub_model(arch):
+        return hub_card(arch).labels
+    if arch not in torchvision.models.list_models(torchvision.models):
+        return None
+    known = torchvision.models.get_model_weights(arch).__members__
+    return [[name] for name in known[weights].meta["categories"]] if weights in known else None
+
+
+def default_image_shape(arch: str) -> tuple[int, int, int]:
+    return hub_card(arch).image_shape if is_hub_model(arch) else (3, 224, 224)
+
+
 def classifier_network(
     arch: str, weights: str | None, num_classes: int | None, channels: int, small_stem: bool
 ) -> nn.Module:
-    num_classes = num_classes or 1000
+    if is_hub_model(arch):
+        if weights not in (None, "DEFAULT"):
+            raise ValueError(f"{arch} brings its own weights, so it takes none called {weights!r}.")
+        network = hub_model(arch, num_classes)
+        if small_stem or channels != hub_card(arch).image_shape[0]:
+            _replace_stem(network, channels, small_stem, trained=True)
+        return network
     check_name(arch, torchvision.models.list_models(torchvision.models), "a torchvision classifier")
     if weights is None:
-        network = torchvision_model(arch, None, num_classes=num_classes)
+        network = torchvision_model(arch, None, num_classes=num_classes or 1000)
     else:
         network = torchvision_model(arch, weights)
-        _replace_heads(
-            network, len(torchvision.models.get_model_weights(arch)[weights].meta["categories"]), num_classes
-        )
+        _replace_heads(network, len(pretrained_labels(arch, weights) or ()), num_classes or 1000)
     _replace_stem(network, channels, small_stem, trained=weights is not None)
     return network
 
@@ -60,6 +80,9 @@ def _replace_stem(network: nn.Module, channels: int, small: bool, trained: bool)
     if channels != stem.in_channels:
         # A grey image gets the response that its RGB copy had.
         weight = weight.sum(1, keepdim=True).repeat(1, channels, 1, 1) / channels
+        for module in network.modules():  # some check their input against a number of their own
+            if vars(module).get("num_channels") == stem.in_channels:
+                vars(module)["num_channels"] = channels
         stem.in_channels = channels
     # A stem that cuts the image into patches sets the token count, so it keeps its stride.
     if small and stem.stride != stem.kernel_size:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prune_kit.compat.huggingface import pretrained_keys
+from prune_kit.compat.huggingface import pretrained_keys, pretrained_models
 from prune_kit.compat.pytorch import Conv
 from prune_kit.model.copying import Model, plain_copy
 from prune_kit.model.errors import first_line
@@ -96,7 +96,9 @@ def load(model: Model, path: PathLike) -> Model:
             raise ValueError(
                 f"{path} is damaged: its record of the cut can't be read ({first_line(error)})."
             ) from error
-        if not saved["dense_shapes"]:
+        if not saved["dense_shapes"] and saved["state_dict"].keys() != set(dense_keys(model)):
+            for inner in pretrained_models(model)[:1]:
+                saved["state_dict"] = _under_own_keys(saved["state_dict"], inner)
             saved["state_dict"] = _under_own_keys(saved["state_dict"], model)
     removed = [f"{edit.name}.{key}" for edit in plan.edits if isinstance(edit, Replace) for key in edit.keys]
     keys = dict.fromkeys([*saved["state_dict"], *removed])

@@ -1,0 +1,69 @@
+"""Make a model and its data agree: on the image's shape, its preprocessing, and each class's number."""
+
+import warnings
+from typing import Any
+
+from jsonargparse import Namespace
+from lightning.pytorch import LightningDataModule
+
+from prune_kit.cli.origins import CLASSIFIER, TORCHVISION, Spec, instantiate, is_image_folder
+from prune_kit.recipes.data import existing_folder
+from prune_kit.recipes.hub import is_hub_model
+from prune_kit.recipes.labels import match_classes
+from prune_kit.recipes.layout import Layout
+from prune_kit.recipes.networks import pretrained_labels
+
+
+def fit_to_data(
+    model: Spec | Namespace, data: Spec | Namespace | None, *, new_head: bool, needs_labels: bool = True
+) -> None:
+    """Fill in what each leaves open, and check the rest. With `new_head`, the data may bring classes of its own."""
+    if data is None:
+        return
+    arguments = model["init_args"]
+    if is_image_folder(data):
+        _fit_folder(model, data["init_args"], new_head, needs_labels)
+    if model["class_path"] != CLASSIFIER:
+        return
+    source = instantiate(LightningDataModule, data.as_dict() if isinstance(data, Namespace) else data)
+    classes, shape = (getattr(source, key, None) for key in ("num_classes", "image_shape"))
+    for key, value in (("num_classes", classes or None), ("image_shape", shape)):
+        if arguments.get(key) is None:
+            arguments[key] = value
+    if classes and arguments["num_classes"] < classes:
+        raise ValueError(f"The model has num_classes={arguments['num_classes']}, but the data has {classes} classes.")
+    if shape and arguments["image_shape"][0] != shape[0]:
+        raise ValueError(f"The model has image_shape={arguments['image_shape']}, but the data has {shape}.")
+
+
+def _fit_folder(model: Spec | Namespace, folder: Any, new_head: bool, needs_labels: bool) -> None:
+    path, own = model["class_path"], model["init_args"]
+    arch = own.get("arch", "") if path == CLASSIFIER else path.removeprefix(TORCHVISION)
+    if path == CLASSIFIER:
+        folder["preprocessing"] = arch if is_hub_model(arch) else None
+        if folder.get("image_size") is None and (shape := own.get("image_shape")) and shape[1] == shape[2]:
+            folder["image_size"] = shape[1]
+    if not (found := Layout(existing_folder(folder["root"])).classes):
+        folder["classes"] = None if needs_labels else []
+        return
+
+    labels = pretrained_labels(arch, own.get("weights"))
+    saved = own.get("classes") if path == CLASSIFIER else None
+    keeps_head = labels is not None and (own.get("num_classes") or len(found if new_head else labels)) == len(labels)
+    if saved:
+        classes = saved if set(found) <= set(saved) else None
+    elif set(found) <= set(folder.get("classes") or ()):
+        classes = folder["classes"]
+    else:
+        classes = match_classes(labels or [], found) if keeps_head else found
+    if classes is None:
+        strange = [name for name in found if name not in (saved or match_classes(labels or [], [name]) or ())]
+        problem = f"The model has no class called {[*strange, *found][0]!r}, as {folder['root']} has"
+        if needs_labels and not new_head:
+            raise ValueError(f"{problem}. Name the folders as the model names its classes, or train it with fit.")
+        outcome = "its outputs are given to this folder's classes" if new_head else "the labels are not used"
+        warnings.warn(f"{problem}, so {outcome}.", stacklevel=1)
+        classes = found if new_head else []
+    folder["classes"] = classes
+    if path == CLASSIFIER and classes and (new_head or not keeps_head):  # a pretrained head has names of its own
+        own["classes"] = classes

@@ -1,0 +1,32 @@
+"""`--data photos` and `--model timm/resnet50.a1_in1k`, spelt out as the parser takes them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from prune_kit import recipes
+from prune_kit.cli.origins import CLASSIFIER, FOLDER
+from prune_kit.recipes.hub import is_hub_model
+
+_CONFIGS = (".yaml", ".yml", ".json")
+
+
+def spelt_out(args: Sequence[str]) -> list[str]:
+    words = [part for arg in args for part in (arg.split("=", 1) if re.match("--(data|model)=", arg) else [arg])]
+    result = []
+    for flag, word in zip(["", *words], words):
+        if flag == "--data" and _is_data_folder(word):
+            result += [FOLDER, f"--data.root={word}"]
+        elif flag == "--model" and not word.lower().endswith(_CONFIGS) and is_hub_model(word):
+            result += [CLASSIFIER, f"--model.arch={word}"]
+        else:
+            result.append(word)
+    return result
+
+
+def _is_data_folder(word: str) -> bool:
+    """A path that doesn't exist counts too, so that the error is about the folder and not about a class."""
+    if word in ("", "null", *recipes.__all__) or word.startswith(("{", "-")) or word.lower().endswith(_CONFIGS):
+        return False
+    is_class_path = all(map(str.isidentifier, word.split("."))) and not (word.isidentifier() and word.islower())
+    return not is_class_path or Path(word).is_dir()

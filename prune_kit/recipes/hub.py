@@ -1,0 +1,173 @@
+"""timm and Hugging Face image models, by hub name or local folder. No code of theirs is ever run."""
+
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from prune_kit.compat.extras import require
+from prune_kit.model.errors import first_line
+
+Transform = Callable[[Any], Tensor]
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a model was trained on. `prepare` is its whole preprocessing, and `normalise` the part after the crop."""
+
+    image_shape: tuple[int, int, int]
+    labels: list[list[str]]  # each class's names
+    prepare: Transform | None
+    normalise: Transform | None
+
+
+def is_hub_model(name: str) -> bool:
+    path = Path(name).expanduser()
+    return (path / "config.json").is_file() or (not path.exists() and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)))
+
+
+def hub_model(name: str, num_classes: int | None) -> nn.Module:
+    """With its own weights, under a new head if `num_classes` differs from its own."""
+    source, config = _find(name)
+    with _loading(name):
+        if _is_timms(config):
+            import timm
+
+            prefix = "local-dir" if Path(source).is_dir() else "hf-hub"
+            return timm.create_model(f"{prefix}:{source}", pretrained=True, num_classes=num_classes)
+        return _transformers_model(source, num_classes)
+
+
+def hub_card(name: str) -> Card:
+    source, config = _find(name)
+    with _loading(name):
+        return _timm_card(config) if _is_timms(config) else _transformers_card(source, config)
+
+
+def _find(name: str) -> tuple[str, dict[str, Any]]:
+    """The name as the libraries take it, and its config.json."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        source, file = str(folder), folder / "config.json"
+    else:
+        if find_spec("huggingface_hub") is None:
+            require("timm" if name.startswith("timm/") else "huggingface", name)
+        from huggingface_hub import hf_hub_download
+
+        try:
+            source, file = name, Path(hf_hub_download(name, "config.json"))
+        except Exception as error:  # the HTTP client's errors share no base class with the hub's
+            raise FileNotFoundError(
+                f"{name} is no local file or folder, and the Hugging Face Hub gave no model ({first_line(error)})."
+            ) from error
+    with _loading(name):
+        config = dict(json.loads(file.read_bytes()))
+    require("timm" if _is_timms(config) else "huggingface", name)
+    return source, config
+
+
+def _is_timms(config: dict[str, Any]) -> bool:
+    return "architecture" in config
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a config or a file of weights can be wrong in any way
+        raise ValueError(f"{name} can't be loaded. {first_line(error)}") from error
+
+
+def _timm_card(config: dict[str, Any]) -> Card:
+    from timm import data
+
+    own = config.get("pretrained_cfg", config)
+    settings = data.resolve_data_config(pretrained_cfg=own)
+    labels = [[name] for name in config.get("label_names") or own.get("label_names") or ()]
+    count = config.get("num_classes", own.get("num_classes", 0))
+    if not labels and (subset := data.infer_imagenet_subset({"num_classes": count})):
+        info = data.ImageNetInfo(subset)
+        labels = [[synset, *info.label_name_to_description(synset).split(", ")] for synset in info.label_names()]
+    prepare = data.create_transform(**settings)
+    normalise = type(prepare)(prepare.transforms[-2:])
+    return Card(tuple(settings["input_size"]), labels or [[str(label)] for label in range(count)], prepare, normalise)
+
+
+def _transformers_class(config: dict[str, Any]) -> Any:
+    import transformers
+
+    if config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"transformers has no model of the type {config.get('model_type')!r}, and prune_kit runs no remote code."
+        )
+    kind = getattr(transformers, (config.get("architectures") or [""])[0], None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        return transformers.AutoModel
+    if kind.main_input_name != "pixel_values":
+        raise ValueError(
+            f"It takes {kind.main_input_name}, and the command has only images to feed it. In Python, "
+            "prune_kit.prune(model, tokenizer(texts, return_tensors='pt'), ...) takes any input."
+        )
+    return kind
+
+
+def _transformers_model(source: str, num_classes: int | None) -> nn.Module:
+    import transformers
+
+    config = _find(source)[1]
+    kind = _transformers_class(config)
+    # A config can name an attention kernel to fetch from the hub.
+    options: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": None, "dtype": torch.float32}
+    if num_classes is not None and num_classes != len(_transformers_labels(config)):
+        kind = transformers.AutoModelForImageClassification
+        options["num_labels"] = num_classes
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its report on the new head, which is checked below
+    try:
+        model, report = kind.from_pretrained(source, ignore_mismatched_sizes=True, output_loading_info=True, **options)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    if lost := [key for key in fresh if "num_labels" not in options or key.startswith(f"{model.base_model_prefix}.")]:
+        raise ValueError(
+            f"Its weights don't fit its config ({lost[0]}). If it is pruned, name the original, and add --weights."
+        )
+    return model
+
+
+def _transformers_labels(config: dict[str, Any]) -> list[list[str]]:
+    if "ImageClassification" not in str(config.get("architectures")):
+        return []
+    names = config.get("id2label") or dict.fromkeys("01", "")  # two unnamed classes are the default, and go unwritten
+    return [[name, *name.split(", ")] if (name := names[key]) else [key] for key in sorted(names, key=int)]
+
+
+def _transformers_card(source: str, config: dict[str, Any]) -> Card:
+    import transformers
+
+    _transformers_class(config)
+    labels = _transformers_labels(config)
+    if Path(source).is_dir() and not list(Path(source).glob("*processor_config.json")):
+        warnings.warn(
+            f"{source} has no preprocessor_config.json, so images are prepared as for ImageNet.", stacklevel=1
+        )
+        size = config.get("image_size", 224)
+        height, width = (size, size) if isinstance(size, int) else size
+        return Card((config.get("num_channels", 3), height, width), labels, None, None)
+    prepare = partial(_process, transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False))
+    channels, height, width = prepare(Image.new("RGB", (64, 64))).shape
+    return Card((channels, height, width), labels, prepare, partial(prepare, do_resize=False, do_center_crop=False))
+
+
+def _process(processor: Any, image: Image.Image, **options: Any) -> Tensor:
+    return processor(image, return_tensors="pt", **options)["pixel_values"][0]
