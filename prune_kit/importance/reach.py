@@ -55,7 +55,7 @@ def _gradients(batches: Batches, weights: Collection[str]) -> Iterator[tuple[int
         )
         return output.clone()  # the forward may go on in place
 
-    for probe in batches.probes(PROBE_SAMPLES, max(1, batches.batch_size // 4)):
+    for probe in batches.probes(PROBE_SAMPLES, max(1, batches.batch_size // 6)):
         calls.clear()
         output = watcher.run(probe, watch, gradients=True)
         with torch.enable_grad():

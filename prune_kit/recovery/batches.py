@@ -73,7 +73,7 @@ class Batches:
             mapped(rows_of(pool, rows), lambda tensor: tensor.to(self.device if fits else "cpu"))
             for rows in (fitted, held.nonzero()[:, 0])
         )
-        self.fitted, self.held_out = (_pieces(part, self.batch_size) for part in (self.pool, held_out))
+        self.fitted, self.held_out = (_pieces(part, max(1, self.batch_size // 2)) for part in (self.pool, held_out))
 
     def _treats_samples_alone(self, pool: Example) -> bool:
         """Not so where the first axis is time, or the nodes of a graph, or where the output is a loss."""

@@ -18,6 +18,7 @@ from prune_kit.recovery.batches import Batches, blaming_the_batch
 from prune_kit.recovery.reading import samples_in
 
 TEMPERATURE = 1.0
+SQUARED_WEIGHT = 1.0
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def distance(ours: Tensor, wanted: Tensor) -> Tensor:
         return squared_error(ours, wanted)
     logs, wanted_logs = ((scores / TEMPERATURE).log_softmax(1) for scores in (ours, wanted))
     divergence = F.kl_div(logs, wanted_logs, reduction="batchmean", log_target=True).clamp_min(0)  # rounding
-    return squared_error(ours, wanted) + TEMPERATURE**2 * divergence
+    return SQUARED_WEIGHT * squared_error(ours, wanted) + TEMPERATURE**2 * divergence
 
 
 def random_direction(wanted: Tensor, generator: torch.Generator) -> Tensor:
@@ -72,7 +73,7 @@ def random_direction(wanted: Tensor, generator: torch.Generator) -> Tensor:
         return direction
     chances = (wanted / TEMPERATURE).softmax(1)
     more *= (chances / 2).sqrt()
-    return direction + more - chances * more.sum(1, keepdim=True)
+    return SQUARED_WEIGHT**0.5 * direction + more - chances * more.sum(1, keepdim=True)
 
 
 class Judge:
