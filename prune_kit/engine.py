@@ -39,7 +39,7 @@ from prune_kit.recovery.repair import Repair
 from prune_kit.storage.models import check_format
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.tensors import DENSE_SHAPES, dense_shapes
-from prune_kit.training.optimizers import Attachment, forget_autograd_shapes, sliced_state, unwrapped
+from prune_kit.training.optimizers import Attachment, forget_autograd_shapes, nested, sliced_state, unwrapped
 from prune_kit.training.zeroing import Zeroing
 
 
@@ -206,7 +206,8 @@ class Engine:
 
     def _edit_live_model(self, plan: Plan) -> None:
         tensors = named_tensors(self.model)
-        states = [(optimizer, sliced_state(optimizer, tensors, plan)) for optimizer in self._attachments]
+        optimizers = [optimizer for outer in self._attachments for optimizer in nested(outer)]
+        states = [(optimizer, sliced_state(optimizer, tensors, plan)) for optimizer in optimizers]
         plan.apply(self.model)
         forget_autograd_shapes(tensors[name] for name in plan.tensor_edits)
         for optimizer, state in states:

@@ -2,39 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel
 
-from prune_kit.model.naming import named_modules, named_tensors
+from prune_kit.compat.fsdp import local
+from prune_kit.model.naming import named_modules, named_tensors, relative_name
 
 
-def averages(trainer: Trainer) -> Iterator[tuple[str, nn.Module]]:
-    """Each copy that a callback holds, or that an AveragedModel does, and the name of the module that it follows."""
+class Average(NamedTuple):
+    """`copy` follows the module called `followed`. Both that and `network` are names within the LightningModule."""
+
+    copy: nn.Module
+    followed: str
+    network: str
+
+    def own_name(self, name: str) -> str | None:
+        """What a tensor or module of the network is called within the copy."""
+        return relative_name(f"{self.network}.{name}".strip("."), self.followed)
+
+    def counterparts(self, names: Mapping[str, Any] | list[str]) -> dict[str, Tensor]:
+        tensors = named_tensors(self.copy)
+        return {name: tensors[own] for name in names if (own := self.own_name(name)) in tensors}
+
+
+def find_averages(trainer: Trainer, network: str, moving: Mapping[str, str]) -> list[Average]:
+    """Copies that a callback holds, those in a wrapper such as AveragedModel, and the module's own `moving` ones."""
     module = trainer.lightning_module
     held = [value for callback in trainer.callbacks for value in vars(callback).values()]  # type: ignore[attr-defined]
     modules = named_modules(module)
-    copies = [value.module for value in (*held, *modules.values()) if isinstance(value, AveragedModel)]
+    copies: list[Any] = [value.module for value in (*held, *modules.values()) if _is_wrapper(value)]
     copies += [value for value in held if type(value) is type(module) and value is not module]
-    for copy in dict.fromkeys(copies):
+    found = {modules[name]: followed for name, followed in moving.items()}
+    for copy in copies:
         names = named_tensors(copy).keys()
         kind = type(named_modules(copy)[""])
         for name, original in modules.items():
             if type(original) is kind and original not in copies and named_tensors(original).keys() == names:
-                yield name, copy
-                break
+                found.setdefault(copy, name)
+    return [Average(copy, followed, network) for copy, followed in found.items()]
 
 
-def renamed(name: str, network: str, followed: str) -> str | None:
-    """What a tensor or module of the network is called within an average of the module `followed`."""
-    full, prefix = f"{network}.{name}".strip("."), f"{followed}.".lstrip(".")
-    return (full + ".").removeprefix(prefix).removesuffix(".") if (full + ".").startswith(prefix) else None
+def _is_wrapper(value: Any) -> bool:
+    updates = any(hasattr(type(value), method) for method in ("update", "update_parameters"))
+    return updates and isinstance(getattr(value, "module", None), nn.Module)
 
 
-def averaged_tensors(trainer: Trainer, network: str, names: list[str]) -> Iterator[dict[str, Tensor]]:
-    """For each average, its counterparts of the network's tensors."""
-    for followed, copy in averages(trainer):
-        tensors = named_tensors(copy)
-        yield {name: tensors[own] for name in names if (own := renamed(name, network, followed)) is not None}
+class Twins:
+    """A module's own copy of its network may be a teacher or an average. An average changes, without a gradient."""
+
+    def __init__(self, module: nn.Module, twins: Mapping[str, str]) -> None:
+        modules = named_modules(module)
+        weights = {name: max(modules[name].parameters(), key=torch.numel) for name in twins}
+        self._twins = twins
+        self._watched = {name: (weight, _glimpse(weight).clone()) for name, weight in weights.items()}
+
+    @property
+    def undecided(self) -> bool:
+        return bool(self._watched)
+
+    def newly_moving(self) -> dict[str, str]:
+        moved = [
+            name
+            for name, (weight, before) in self._watched.items()
+            if weight.grad is None and not torch.equal(_glimpse(weight), before)
+        ]
+        self._watched = {name: watched for name, watched in self._watched.items() if name not in moved}
+        return {name: self._twins[name] for name in moved}
+
+
+def _glimpse(weight: Tensor) -> Tensor:
+    """A few values, spread over the whole, since some of its rows may be masked."""
+    return local(weight.detach()).flatten()[:: max(weight.numel() // 1024, 1) | 1]

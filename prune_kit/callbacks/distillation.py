@@ -12,43 +12,42 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from prune_kit.callbacks.discovery import find_network
-from prune_kit.callbacks.resizing import widen
-from prune_kit.compat.lightning import forward_hook
-from prune_kit.engine import Engine
-from prune_kit.model.copying import scratch_copy
+from prune_kit.compat.lightning import forward_hooks
 from prune_kit.model.nested import tensors_in
 
 
 class Distillation:
-    """The student is the submodule called `receiver`, which training_step calls. `network` is the one being pruned.
+    """The student is the submodule called `receiver`, which training_step calls.
 
     It is watched from the first step, before there is a teacher, because compiled code doesn't notice a later hook.
     """
 
-    def __init__(self, module: LightningModule, network: str, receiver: str | None) -> None:
+    def __init__(self, module: LightningModule, receiver: str | None) -> None:
         if receiver is None:
             raise ValueError("distill needs a network that training_step calls through one module.")
-        self._module, self._network, self._receiver = module, network, receiver
+        self._receiver = receiver
         self._student = find_network(module, receiver)
         self.teacher: nn.Module | None = None
+        self._inputs: list[tuple[Any, Any]] = []
         self._calls: list[tuple[Any, Any, Any]] = []
 
-    def make_teacher(self, engine: Engine, weights: Mapping[str, Tensor] | None) -> None:
-        """From the student as it is now, or with a checkpoint's `weights`."""
-        dense = scratch_copy(self._module)
-        if engine.shrunk:
-            widen(find_network(dense, self._network), engine.state_dict())
-        self.teacher = find_network(dense, self._receiver)
+    def make_teacher(self, dense: nn.Module, weights: Mapping[str, Tensor] | None) -> None:
+        """From a full-size copy of the LightningModule, with a checkpoint's `weights` if there are any."""
+        self.teacher = find_network(dense, self._receiver).eval().requires_grad_(False)
         if weights is not None:
             self.teacher.load_state_dict(weights)
 
     def watching(self) -> AbstractContextManager[None]:
         """For one training step, so that no copy of the model inherits the hook."""
+        self._inputs.clear()
         self._calls.clear()
-        return forward_hook(self._student, self._record)
+        return forward_hooks(self._student, self._enter, self._leave)
 
-    def _record(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        self._calls.append((args, kwargs, output))
+    def _enter(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        self._inputs.append((args, kwargs))  # ahead of a resize, which the teacher goes without
+
+    def _leave(self, _: nn.Module, __: Any, output: Any) -> None:
+        self._calls.append((*self._inputs.pop(), output))
 
     @torch.compiler.disable
     def loss(self) -> Tensor | float:

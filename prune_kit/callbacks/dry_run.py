@@ -1,25 +1,36 @@
-"""Running a LightningModule's training_step on a copy, where it can log nothing and train nothing."""
+"""Running a LightningModule's training_step on a copy, where it can log nothing, train nothing and reach no rank."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy as copying
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-from torch import nn
+from torch import Tensor, nn
 
+from prune_kit.compat.collectives import alone
 from prune_kit.compat.patching import replaced
 from prune_kit.compat.pytorch import own_children
 from prune_kit.model.copying import device_of, scratch_copy
 from prune_kit.model.naming import named_modules
+from prune_kit.model.nested import tensors_in
 
 _SILENCED = (
     *("log", "log_dict", "print", "clip_gradients"),
     *("toggle_optimizer", "untoggle_optimizer", "toggled_optimizer"),
 )
+
+
+class Moment(NamedTuple):
+    """The place in the run at which a dry step believes that it is."""
+
+    epoch: int
+    step: int
+    batch_index: int
 
 
 class _Inert:
@@ -47,7 +58,7 @@ class _StandIn:
         return getattr(self._real, name)
 
 
-def _read_only(trainer: Trainer) -> _StandIn:
+def _read_only(trainer: Trainer, moment: Moment) -> _StandIn:
     """The trainer, without what a step could write to."""
     inert = _Inert()
     loggers = [_StandIn(inert, log_dir=logger.log_dir, save_dir=logger.save_dir) for logger in trainer.loggers]
@@ -61,12 +72,19 @@ def _read_only(trainer: Trainer) -> _StandIn:
     ]
     return _StandIn(
         trainer,
+        current_epoch=moment.epoch,
+        global_step=moment.step,
         logger=next(iter(loggers), None),
         loggers=loggers,
         optimizers=optimizers,
         schedulers=[_StandIn(config.scheduler, step=inert) for config in trainer.lr_scheduler_configs],
         save_checkpoint=inert,
     )
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """A copy of a batch of any kind, such as a dataclass, with each tensor changed."""
+    return copying.deepcopy(batch, {id(tensor): change(tensor) for tensor in tensors_in(batch)})
 
 
 def transferred(trainer: Trainer, batch: Any) -> Any:
@@ -77,9 +95,9 @@ def transferred(trainer: Trainer, batch: Any) -> Any:
 
 
 @contextmanager
-def detached(copy: nn.Module, trainer: Trainer, losses: list[Any]) -> Iterator[None]:
+def _detached(copy: nn.Module, trainer: Trainer, moment: Moment, losses: list[Any]) -> Iterator[None]:
     """Let a copy read the trainer. What it passes to manual_backward goes to `losses`."""
-    stand_in: Any = _read_only(trainer)
+    stand_in: Any = _read_only(trainer, moment)
 
     def one_or_all(items: list[Any]) -> Any:
         return lambda *_, **__: items[0] if len(items) == 1 else items or None
@@ -100,21 +118,22 @@ def detached(copy: nn.Module, trainer: Trainer, losses: list[Any]) -> Iterator[N
         yield
 
 
-def training_step(copy: Any, trainer: Trainer, batch: Any) -> list[Any]:
+def _training_step(copy: Any, trainer: Trainer, moment: Moment, batch: Any) -> list[Any]:
     """The step's result, and its losses under manual optimisation."""
     losses: list[Any] = []
     takes_index = is_param_in_hook_signature(copy.training_step, "batch_idx", min_args=2)
-    with detached(copy, trainer, losses):
-        return [copy.training_step(batch, *[0] * takes_index), *losses]
+    with _detached(copy, trainer, moment, losses), alone():
+        return [copy.training_step(batch, *[moment.batch_index] * takes_index), *losses]
 
 
 class Step:
-    """`Example.call` for the training_step around a copy of the submodule called `network`.
+    """`Example.call` for the training_step around a copy of the submodule called `network`, at each moment.
 
     The result of the submodule called `last` is returned too, so that it counts as an output and keeps its width.
     """
 
-    def __init__(self, trainer: Trainer, network: str, last: str | None = None) -> None:
+    def __init__(self, trainer: Trainer, network: str, moments: Sequence[Moment], last: str | None = None) -> None:
+        self._moments = moments
         self._trainer, self._module, self._network, self._last = trainer, trainer.lightning_module, network, last
 
     def __call__(self, model: nn.Module, batch: Any) -> list[Any]:
@@ -131,4 +150,5 @@ class Step:
             if self._last is not None:
                 last = named_modules(whole)[self._last]
                 hooks.enter_context(last.register_forward_hook(lambda _, __, output: outputs.append(output)))
-            return training_step(whole, self._trainer, batch) + outputs
+            results = [_training_step(whole, self._trainer, moment, batch) for moment in self._moments]
+        return [value for result in results for value in result] + outputs

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_warn
 
 from prune_kit.compat.lightning import early_stopping_held
 
@@ -30,3 +31,15 @@ def forget_scores(trainer: Trainer) -> None:
         elif callback.best_model_score is not None:
             callback.best_k_models = dict.fromkeys(callback.best_k_models, worst)
             callback.best_model_score, callback.kth_value = None, worst
+
+
+def warn_if_best_is_off_target(trainer: Trainer, saved_on_target: bool) -> None:
+    for callback in trainer.checkpoint_callbacks:
+        if not (isinstance(callback, ModelCheckpoint) and callback.best_model_path):
+            continue
+        if callback.best_model_score is None if callback.monitor else not saved_on_target:
+            rank_zero_warn(
+                f"The best checkpoint, {callback.best_model_path}, is from before the pruning target: none was "
+                f"{'validated' if callback.monitor else 'saved'} after it. trainer.save_checkpoint saves the "
+                "final model, which is on target."
+            )

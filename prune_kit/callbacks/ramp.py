@@ -13,6 +13,7 @@ from prune_kit.options import check_count, check_number
 
 # An early ramp of many small events measured best: see docs/accuracy.md.
 DEFAULT_START, DEFAULT_END = Fraction(5, 100), Fraction(30, 100)  # of the run
+LEARNING = Fraction(1, 4)  # of the run, before the single cut of a model that has yet to learn its task
 EVENTS = 100
 EVENTS_WITH_A_REFIT = 8  # each takes seconds
 
@@ -82,7 +83,7 @@ class Ramp:
         epochs_end_first = trainer.estimated_stepping_batches < trainer.max_steps
         return "epoch" if trainer.max_steps == -1 or epochs_end_first else "step"
 
-    def _bounds(self, trainer: Trainer, origin: tuple[int, int]) -> tuple[Fraction, Fraction]:
+    def _bounds(self, trainer: Trainer, origin: tuple[int, int], waits: bool = False) -> tuple[Fraction, Fraction]:
         unit = self._unit(trainer)
         start, end = self._given(unit)
         first, length = origin[unit == "step"], _length(trainer, unit)
@@ -91,11 +92,13 @@ class Ramp:
 
         def at(share: Fraction, whole: Callable[[Fraction], int] = math.floor) -> Fraction:
             span = (length or end or 0) - first
-            if span == 1 and unit == "epoch" and trainer.num_training_batches < math.inf:
+            if 0 < span <= 1 + waits and unit == "epoch" and trainer.num_training_batches < math.inf:
                 steps = max(_steps_per_epoch(trainer), 1)
-                return first + Fraction(math.floor(share * steps), steps)
+                return first + Fraction(math.floor(share * span * steps), steps)
             return first + Fraction(min(whole(share * span), max(span - 1, 0)))
 
+        if waits:
+            return (at(LEARNING, lambda span: max(math.floor(span), 1)),) * 2
         if end is not None:
             return min(at(DEFAULT_START), Fraction(end)) if start is None else Fraction(start), Fraction(end)
         if start is not None:
@@ -119,8 +122,10 @@ class Ramp:
                     f"Lower {name}_{unit}, or raise max_{unit}s."
                 )
 
-    def progress(self, trainer: Trainer, origin: tuple[int, int], batch_index: int, refits: bool) -> float:
-        start, end = self._bounds(trainer, origin)
+    def progress(
+        self, trainer: Trainer, origin: tuple[int, int], batch_index: int, *, refits: bool, waits: bool
+    ) -> float:
+        start, end = self._bounds(trainer, origin, waits)
         events = EVENTS_WITH_A_REFIT if refits else EVENTS
         if self._unit(trainer) == "step":
             position = Fraction(trainer.global_step)

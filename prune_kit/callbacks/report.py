@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_warn
 
-from prune_kit.callbacks.discovery import Usage
-from prune_kit.callbacks.resizing import widen
+from prune_kit.callbacks.discovery import find_network
+from prune_kit.callbacks.run import Run
+from prune_kit.compat.collectives import alone
 from prune_kit.engine import Engine
-from prune_kit.graph.tracer import count_macs
-from prune_kit.model.copying import plain_copy
 from prune_kit.model.errors import first_line
 from prune_kit.reporting.figures import make_figures
-from prune_kit.reporting.table import format_table, measure
+from prune_kit.reporting.table import format_table, macs_per_sample, measure
+from prune_kit.reporting.text import columns, describe_cut
 
 PREFIX = "pruning/"
+NO_CONTROL = (
+    "These are from different stages of training, so they don't tell what pruning cost.\n"
+    "For that, compare with the same run at keep_macs=1, which cuts nothing."
+)
 History = Sequence[Mapping[str, Any]]
 
 
@@ -36,45 +42,61 @@ def log_epoch(trainer: Trainer, engine: Engine, stale: Collection[str]) -> dict[
         "sparsity": float(totals["sparsity"]),
         "macs": totals["macs"]["kept"],
         "params": totals["params"]["kept"],
-        "metrics": {
-            name: float(value)
-            for name, value in trainer.callback_metrics.items()
-            if not name.startswith(PREFIX) and name not in stale and value.numel() == 1
-        },
+        "metrics": scalars(trainer, trainer.callback_metrics.keys() - set(stale)),
     }
 
 
-def finish(trainer: Trainer, engine: Engine, usage: Usage, history: History, verbose: bool) -> None:
-    if engine.progress < 1:
-        name, value = engine.options.target
-        rank_zero_warn(
-            f"Training ended short of the pruning target: {engine.progress:.0%} of the way to {name}={value}. "
-            "Resume the run, or end the ramp earlier."
-        )
+def scalars(trainer: Trainer, names: Collection[str]) -> dict[str, float]:
+    return {
+        name: float(value)
+        for name, value in trainer.callback_metrics.items()
+        if name in names and not name.startswith(PREFIX) and value.numel() == 1
+    }
+
+
+def show(run: Run) -> None:
+    trainer, engine = run.trainer, run.engine
     try:
         if trainer.is_global_zero:
-            _log_figures(trainer, engine, history)
-        if verbose and (trainer.is_global_zero or engine.sharded):  # all ranks help to gather
-            trainer.lightning_module.print(_final_table(trainer, engine, usage, history))
+            _log_figures(trainer, engine, run.record.history)
+        if run.settings.verbose:
+            run.module.print(_costs(run) + _scores(trainer, run.record.scores))
     except Exception as error:  # no fault in a report is worth a finished run
         rank_zero_warn(f"The run is complete, but its pruning report failed: {first_line(error)}")
 
 
-def _final_table(trainer: Trainer, engine: Engine, usage: Usage, history: History) -> str:
-    dense = plain_copy(engine.model)
-    if engine.shrunk:
-        widen(dense, engine.state_dict())
-    # MACs are for the example that the budget was counted on, not for the whole batch that is timed.
-    before, after = (
-        measure(each, usage.timed) | {"macs": count_macs(each, usage.traced)} for each in (dense, engine.shrink())
-    )
-    last = history[-1]["metrics"] if history else {}
-    monitored = [getattr(callback, "monitor", None) for callback in trainer.checkpoint_callbacks]
-    names = sorted(last, key=lambda name: (name not in monitored, "val" not in name, "loss" in name))
-    if not names:
-        return format_table(before, after)
-    unpruned = [row["metrics"][names[0]] for row in history if not row["progress"] and names[0] in row["metrics"]]
-    return format_table(before, after, names[0], unpruned[-1] if unpruned else None, last[names[0]])
+def _costs(run: Run) -> str:
+    models = find_network(run.dense_copy(), run.settings.network), run.engine.shrink()
+    with alone():
+        # MACs are for the example that the budget was counted on.
+        before, after = (
+            measure(each, run.usage.timed) | {"macs": macs_per_sample(each, run.usage.traced)} for each in models
+        )
+    return "\n".join([format_table(before, after), *describe_cut(run.engine.summary())])
+
+
+def _scores(trainer: Trainer, scores: Mapping[str, Mapping[str, Any]]) -> str:
+    if "end" not in scores:
+        return ""
+    modes = {each.monitor: each.mode for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)}
+    name = min(scores["end"]["metrics"], key=lambda name: (name not in modes, "val" not in name, "loss" in name))
+    values = {key: score["metrics"][name] for key, score in scores.items() if name in score["metrics"]}
+    rows = [(name, "Epoch", "")]
+    if "control" in values:
+        rows.append(("Before this run", "", f"{values['control']:.4f}"))
+    for key, label in (("before", "Before the cut"), ("after", "After the cut"), ("end", "At the end")):
+        if key in values or "control" not in values:
+            rows.append(
+                (label, str(scores[key]["epoch"]), f"{values[key]:.4f}") if key in values else (label, "-", "-")
+            )
+    change = values["end"] - values.get("control", math.nan)
+    lower_is_better = modes[name] == "min" if name in modes else "loss" in name or "err" in name
+    # A model that this run improved on was not fully trained.
+    if change >= 0 if lower_is_better else change <= 0:
+        verdict = f"Change against the trained model that this run began with: {change:+.4f}."
+    else:
+        verdict = NO_CONTROL
+    return f"\n\n{columns(rows, '<>>')}\n{verdict}"
 
 
 def _log_figures(trainer: Trainer, engine: Engine, history: History) -> None:

@@ -1,60 +1,131 @@
-"""Giving the live module and its averages the shapes that a pruner's state describes."""
+"""Giving the live module and its averages the shapes that an engine's state describes, and taking them back."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import nn
+from torch import Tensor, nn
 
-from prune_kit.callbacks.averages import averages, renamed
-from prune_kit.model.naming import named_modules, named_tensors
-from prune_kit.surgery.edits import DENSE_ATTRIBUTES, SetAttribute
+from prune_kit.callbacks.averages import Average, find_averages
+from prune_kit.compat.pytorch import own_children, pre_hooks
+from prune_kit.model.copying import device_of, plain_copy
+from prune_kit.model.naming import named_modules, named_tensors, plain_name
+from prune_kit.surgery.edits import DENSE_ATTRIBUTES, Resize, SetAttribute
+from prune_kit.surgery.modules import Removed, ResizeInput
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.tensors import laid_out_like, replace_tensors
 
-
-def cut_averages(trainer: Trainer, network: str, state: Mapping[str, Any]) -> None:
-    for followed, copy in averages(trainer):
-        Plan.from_state(state["cuts"]).renamed(partial(renamed, network=network, followed=followed)).apply(copy)
+State = Mapping[str, Any] | None  # the engine's
 
 
-def widen(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """Give a shrunk model the shapes it had before, by repeating its channels. Only the shapes mean anything."""
-    tensors, modules = named_tensors(model), named_modules(model)
-    wider = {}
-    for name in state["cuts"]["kept"]:
-        values = tensors[name].detach()
-        for axis, size in enumerate(state["shapes"][name]):
-            values = values.index_select(axis, torch.arange(size, device=values.device) % values.shape[axis])
-        wider[name] = laid_out_like(tensors[name], values)
-    groups = {}
-    for name, count in state["cuts"]["groups"].items():
-        groups[name] = (
-            count * state["shapes"][f"{name}.weight".lstrip(".")][0] // len(modules[name].get_parameter("weight"))
-        )
-    replace_tensors(model, wider, groups)
-    for edit in Plan.from_state(state["cuts"]).edits:
-        if isinstance(edit, SetAttribute):
-            own = vars(modules[edit.name])
-            own[edit.attribute] = own[DENSE_ATTRIBUTES].pop(edit.attribute)
+def live_plan(state: State) -> Plan:
+    """The edits that the live model has had."""
+    edits = state and (state["cuts"] if state["shrunk"] else state.get("applied"))
+    return Plan.from_state(edits) if edits else Plan()
 
 
-def fit_to_checkpoint(
-    trainer: Trainer, network: str, now: Mapping[str, Any] | None, saved: Mapping[str, Any] | None
-) -> None:
-    """Resize before weights are loaded. `now` and `saved` are the pruner's states in memory and in the checkpoint."""
-    model = named_modules(trainer.lightning_module)[network]
-    if now and now["shrunk"]:
-        widen(model, now)
-    if not (saved and saved["shrunk"]):
-        return
-    shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
-    # A module that has these cuts already, or is another architecture, is left for load_state_dict to judge.
-    if shapes == saved["shapes"]:
-        Plan.from_state(saved["cuts"]).apply(model)
-        if trainer.state.fn == "fit":
-            cut_averages(trainer, network, saved)
+def replay(plan: Plan, averages: Sequence[Average]) -> None:
+    for average in averages:
+        plan.renamed(average.own_name).apply(average.copy)
+
+
+def recompile_if_resized(plan: Plan) -> None:
+    """Compiled code doesn't notice that a hook has come or gone."""
+    if any(isinstance(edit, Resize) for edit in plan.edits):
+        torch.compiler.reset()
+
+
+class Resizer:
+    """Keeps what no checkpoint can bring back: the modules that a cut removes, and buffers that are not saved."""
+
+    def __init__(self, network: str) -> None:
+        self._network = network
+        self._modules: dict[str, nn.Module] = {}
+        self._buffers: dict[str, Tensor] = {}
+
+    def remember(self, module: nn.Module) -> None:
+        """Call this before the first edit. It copies nothing."""
+        network = named_modules(module)[self._network]
+        saved = set(map(plain_name, network.state_dict()))
+        self._modules = {name: part for name, part in named_modules(network).items() if name}
+        self._buffers = {name: value.detach() for name, value in named_tensors(network).items() if name not in saved}
+
+    def dense_copy(self, module: nn.Module, state: State, moving: Mapping[str, str]) -> nn.Module:
+        """The module as it was built. Where it was cut, only the shapes mean anything."""
+        copy = plain_copy(module)
+        for name, followed in {"": "", **moving}.items():
+            self._undo(Average(named_modules(copy)[name], followed, self._network), state, live=False)
+        return copy
+
+    def undo(self, trainer: Trainer, moving: Mapping[str, str], state: State) -> None:
+        """Give the live module and its averages their full shapes back, for other weights to be loaded."""
+        for part in self._parts(trainer, moving):
+            self._undo(part, state, live=part.copy is trainer.lightning_module)
+        recompile_if_resized(live_plan(state))
+
+    def redo(self, trainer: Trainer, moving: Mapping[str, str], state: State) -> None:
+        """Give them the shapes of a checkpoint with this state."""
+        tensors = named_tensors(named_modules(trainer.lightning_module)[self._network])
+        # A module that has these cuts already, or is another architecture, is left for load_state_dict to judge.
+        if state and {name: list(tensor.shape) for name, tensor in tensors.items()} == state["shapes"]:
+            self.remember(trainer.lightning_module)
+            replay(live_plan(state), self._parts(trainer, moving))
+            recompile_if_resized(live_plan(state))
+
+    def _parts(self, trainer: Trainer, moving: Mapping[str, str]) -> list[Average]:
+        module = trainer.lightning_module
+        averages = find_averages(trainer, self._network, moving)
+        return [Average(module, "", self._network), *averages]
+
+    @contextmanager
+    def all_modules_back(self, module: nn.Module) -> Iterator[None]:
+        """Optimizers that are built meanwhile list the same parameters as before the cut, so saved states fit them."""
+        network = named_modules(module).get(self._network, module)
+        with ExitStack() as undo:
+            for name, part in named_modules(network).items():
+                if isinstance(part, Removed) and name in self._modules:
+                    undo.callback(_put, network, name, part)
+                    _put(network, name, self._modules[name].to(device_of(network)))
+            yield
+
+    def _undo(self, part: Average, state: State, live: bool) -> None:
+        plan, model = live_plan(state), part.copy
+        if not (state and plan.edits):
+            return
+        for name in plan.removed:
+            if name not in self._modules:
+                raise ValueError(f"{name} was removed before this run. Resume with a freshly built module.")
+            if (own := part.own_name(name)) is not None:
+                original = self._modules[name] if live else plain_copy(self._modules[name])
+                _put(model, own, original.to(device_of(model)))
+        tensors, modules = part.counterparts(list(plan.tensor_edits)), named_modules(model)
+        wider, groups = {}, {}
+        for name, tensor in tensors.items():
+            values = self._buffers.get(name, tensor).detach().to(tensor, copy=True)
+            for axis, size in enumerate(state["shapes"][name]):
+                values = values.index_select(axis, torch.arange(size, device=values.device) % values.shape[axis])
+            wider[str(part.own_name(name))] = laid_out_like(tensor, values)
+        for name in plan.groups:
+            if (weight := f"{name}.weight".lstrip(".")) in tensors:
+                own = str(part.own_name(name))
+                groups[own] = vars(modules[own])["groups"] * state["shapes"][weight][0] // len(tensors[weight])
+        replace_tensors(model, wider, groups)
+        for edit in plan.renamed(part.own_name).edits:
+            if isinstance(edit, SetAttribute):
+                attributes = vars(modules[edit.name])
+                attributes[edit.attribute] = attributes.get(DENSE_ATTRIBUTES, {}).pop(
+                    edit.attribute, attributes[edit.attribute]
+                )
+            elif isinstance(edit, Resize):
+                hooks = pre_hooks(modules[edit.name])
+                for key in [key for key, hook in hooks.items() if isinstance(hook, ResizeInput)]:
+                    del hooks[key]
+
+
+def _put(model: nn.Module, name: str, module: nn.Module) -> None:
+    parent, _, child = name.rpartition(".")
+    own_children(named_modules(model)[parent])[child] = module

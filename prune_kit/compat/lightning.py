@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -64,13 +66,25 @@ def around(trainer: Trainer, method: str, context: Callable[[], AbstractContextM
     return wrapped(trainer.strategy, method, run)
 
 
-def forward_hook(module: nn.Module, hook: Callable[..., None]) -> Patch:
-    """A hook with keywords. `register_forward_hook` gives each a new key, on which compiled code is guarded."""
+def forward_hooks(module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> Patch:
+    """`before` comes first and gets keywords. Registering gives a new key each time, which recompiles the module."""
     return replaced(
         module,
-        _forward_hooks=OrderedDict({**module._forward_hooks, _HOOK_KEY: hook}),
-        _forward_hooks_with_kwargs=OrderedDict({**module._forward_hooks_with_kwargs, _HOOK_KEY: True}),
+        _forward_pre_hooks=OrderedDict({_HOOK_KEY: before, **module._forward_pre_hooks}),
+        _forward_pre_hooks_with_kwargs=OrderedDict({_HOOK_KEY: True, **module._forward_pre_hooks_with_kwargs}),
+        _forward_hooks=OrderedDict({**module._forward_hooks, _HOOK_KEY: after}),
     )
+
+
+def read_ahead(trainer: Trainer, count: int, keep: Callable[[Any], Any]) -> list[Any]:
+    """Up to `count` of this epoch's next batches, which training still gets. `keep` copies a batch as it comes."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    fetched = [] if fetcher.length is not None else fetcher.batches  # a loader with no length is prefetched
+    fetched[:] = [(keep(batch), *place) for batch, *place in fetched]
+    rest = iter(partial(next, fetcher.iterator), None)  # `iter` on the loader itself would start its epoch over
+    ahead = [(keep(batch), *place) for batch, *place in islice(rest, max(count - len(fetched), 0))]
+    fetcher.iterator = chain(iter(ahead), rest)
+    return [batch for batch, *_ in (fetched + ahead)[:count]]
 
 
 def release_gradients(replicated: nn.parallel.DistributedDataParallel) -> None:

@@ -24,3 +24,8 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
 def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Any:
     """A context in which calls of the method go to `wrapper`, with the original as the first argument."""
     return replaced(owner, **{method: partial(wrapper, getattr(owner, method))})
+
+
+def runs_step_hooks(optimizer: Any) -> bool:
+    """`Optimizer.__init__` is what makes a class's step run hooks, and wrappers often skip it."""
+    return getattr(type(optimizer).step, "hooked", False) and hasattr(optimizer, "_optimizer_step_pre_hooks")

@@ -41,11 +41,16 @@ def measure(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
     return {
         "zeros": sum(int((weight == 0).sum()) for weight in weights) / max(sum(map(torch.numel, weights)), 1),
         "params": sum(parameter.numel() for parameter in model.parameters()),
-        "macs": count_macs(model, example),
+        "macs": macs_per_sample(model, example),
         "file_bytes": saved.tell(),
         "latency": latency,
         "setting": ", ".join([f"eager PyTorch on {hardware}", *(f"input {shape}" for shape in shapes)]),
     }
+
+
+def macs_per_sample(model: nn.Module, example: Example) -> float:
+    inputs = [tensor for tensor in tensors_in((example.args, dict(example.kwargs))) if tensor.ndim > 1]
+    return count_macs(model, example) / (len(inputs[0]) if inputs else 1)
 
 
 def _median_seconds(run: Callable[[], object], device: torch.device) -> float:
@@ -71,7 +76,7 @@ def format_table(
         shown = ["-" if value is None else f"{value:.4f}" for value in (metric_before, metric_after)]
         change = "" if metric_before is None or metric_after is None else f"{metric_after - metric_before:+.4f}"
         rows.append((metric_name, shown[0], shown[1], change))
-    lines = [columns(rows, "<>>>"), f"Latency: median, {after['setting']}."]
+    lines = [columns(rows, "<>>>"), f"MACs: one sample. Latency: median, {after['setting']}."]
     if after["params"] == before["params"]:
         lines.append(
             f"{after['zeros']:.1%} of the weights are zero. "

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import wraps
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from prune_kit.compat.pytorch import tree_map_only
+from prune_kit.compat.patching import replaced, runs_step_hooks
+from prune_kit.compat.pytorch import tree_leaves, tree_map_only
 from prune_kit.surgery.plan import Plan
 
 
@@ -20,14 +24,27 @@ class Attachment:
         self, optimizer: Optimizer, on_gradients: Callable[[Optimizer], None], on_update: Callable[[Optimizer], None]
     ) -> None:
         self._on_gradients, self._on_update = on_gradients, on_update
-        self._hooks = [
-            optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_step_post_hook(self._after_step),
-        ]
+        self._hooks = ExitStack()
+        if runs_step_hooks(optimizer):
+            self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
+            self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
+        else:  # hooks on the optimizer inside it would miss what a wrapper does to the weights afterwards
+            self._hooks.enter_context(replaced(optimizer, step=self._hooked(optimizer)))
+        for inner in filter(runs_step_hooks, list(nested(optimizer))[1:]):  # SAM's own steps go straight to it
+            self._hooks.enter_context(inner.register_step_post_hook(self._after_step))
 
     def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        self._hooks.close()
+
+    def _hooked(self, optimizer: Optimizer) -> Callable[..., Any]:
+        @wraps(step := optimizer.step)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = self._before_step(optimizer, args, kwargs) or (args, kwargs)
+            result = step(*args[1:], **kwargs)
+            self._after_step(optimizer)
+            return result
+
+        return MethodType(hooked, optimizer)  # an LR scheduler expects a method
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -53,22 +70,48 @@ class Attachment:
 
 
 def unwrapped(optimizer: Any) -> Optimizer:
-    """The optimizer inside Lightning's or Fabric's wrapper, which is the one whose hooks run."""
-    while isinstance(inner := vars(optimizer).get("_optimizer", vars(optimizer).get("optimizer")), Optimizer):
-        optimizer = inner
+    """The optimizer inside Lightning's or Fabric's wrapper, which only passes its steps on."""
+    while type(optimizer).__name__.startswith(("Lightning", "Fabric")) and (inner := _inside(optimizer)):
+        optimizer = inner[0]
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected a torch.optim.Optimizer; got a {type(optimizer).__name__}.")
     return optimizer
 
 
+def _inside(optimizer: Any) -> list[Optimizer]:
+    held = [value for name, value in getattr(optimizer, "__dict__", {}).items() if name != "state"]
+    return [value for value in tree_leaves(held) if isinstance(value, Optimizer)]
+
+
+def nested(optimizer: Optimizer) -> Iterator[Optimizer]:
+    """An optimizer and all that it wraps, as Lookahead and ZeroRedundancyOptimizer do. Each has state of its own."""
+    yield optimizer
+    for inner in _inside(optimizer):
+        yield from nested(inner)
+
+
 def check_sliceable(optimizer: Optimizer) -> None:
+    """Refuse an optimizer whose state can't be found by parameter."""
+    for each in nested(optimizer):
+        _check_kind(each)
+        weights = [weight for group in each.param_groups for weight in group["params"]]
+        known = set(map(id, [*weights, *tree_leaves(list(getattr(each, "state", {}).values()))]))
+        for name, held in vars(each).items():
+            if any(isinstance(one, Tensor) and one.numel() > 1 and id(one) not in known for one in tree_leaves(held)):
+                raise ValueError(
+                    f"{type(optimizer).__name__} keeps tensors in `{name}`, outside its state, so its model can't "
+                    "shrink during training."
+                )
+
+
+def _check_kind(optimizer: Optimizer) -> None:
     if isinstance(optimizer, LBFGS):
         raise ValueError("LBFGS keeps one history for all parameters, so its model can't shrink during training.")
 
 
 def sliced_state(optimizer: Optimizer, tensors: Mapping[str, Tensor], plan: Plan) -> dict[Tensor, Any]:
     """New state for each parameter that is about to be cut. The optimizer itself is not changed."""
-    check_sliceable(optimizer)
+    _check_kind(optimizer)
     result = {}
     for name in plan.tensor_edits:
         parameter = tensors[name]

@@ -22,6 +22,17 @@ class Network(nn.Module):
         return self.head((features + self.body(features)).mean((2, 3)))
 
 
+def transformer():
+    """With a table of positions, heads and blocks. It takes `large_images`."""
+    from timm.models import VisionTransformer
+
+    module = Module(lambda weights: torch.optim.Adam(weights, 3e-3))
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        module.network = VisionTransformer(16, 2, num_classes=4, embed_dim=16, depth=2, num_heads=4, mlp_ratio=1)
+    return module
+
+
 class Module(LightningModule):
     """With no forward and no example input, as many real ones are."""
 
@@ -57,15 +68,22 @@ def loader(count=32, **options):
     return DataLoader(TensorDataset(*samples(count)), 8, **options)
 
 
+def large_images():
+    images, labels = samples(16)
+    return DataLoader(TensorDataset(F.interpolate(images, 16), labels), 8)
+
+
 def trainer_with(*callbacks, **options):
     defaults = QUIET | {"accelerator": "cpu", "devices": 1, "num_sanity_val_steps": 0}
     defaults |= {} if "max_steps" in options else {"max_epochs": 5}
     return Trainer(callbacks=list(callbacks), **(defaults | options))
 
 
-def fit(module, *callbacks, data=None, ckpt_path=None, **options):
+def fit(module, *callbacks, data=None, validation=None, ckpt_path=None, **options):
     trainer = trainer_with(*callbacks, **options)
-    trainer.fit(module, loader() if data is None else data, loader(), ckpt_path=ckpt_path, weights_only=True)
+    trainer.fit(
+        module, loader() if data is None else data, validation or loader(), ckpt_path=ckpt_path, weights_only=True
+    )
     return trainer
 
 

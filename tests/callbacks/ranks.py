@@ -1,18 +1,26 @@
 """What each process of test_distributed.py runs. One launch serves all cases, since starting takes longest."""
 
 import sys
+import time
 import traceback
+from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 from prune_kit.callbacks import PruningCallback
-from tests.callbacks.helpers import Module, fit
+from prune_kit.callbacks.ranks import Ranks
+from prune_kit.compat.collectives import alone
+from tests.callbacks.helpers import Module, fit, large_images, transformer
 from tests.engine.helpers import macs
 
 DEVICE, COUNT = ("cuda", 1) if "cuda" in sys.argv else ("cpu", 2)
@@ -32,13 +40,74 @@ def seconds(model, images):
     return 1e-9 * macs(model, images)
 
 
+class Talks(Module):
+    """Collectives before the network, within it and after it, and a layer that never runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.spare = torch.nn.Linear(3, 3)
+        self.network.register_forward_pre_hook(centred)
+
+    def training_step(self, batch):
+        images = self.all_gather(batch[0]).view(COUNT, *batch[0].shape)[self.trainer.strategy.broadcast(0)]
+        scores = self.all_gather(self.network(images), sync_grads=True)
+        return F.cross_entropy(scores.view(-1, 4), self.all_gather(batch[1]).flatten())
+
+
+def centred(_, inputs):
+    dist.all_reduce(mean := inputs[0].detach().mean())
+    return inputs[0] - mean / COUNT
+
+
+def answers():
+    """With the same tensors on all ranks, collectives give what they give for one rank alone."""
+
+    def call_all():
+        one, many = torch.arange(2.0, device=DEVICE) + 1, torch.arange(2.0 * COUNT, device=DEVICE)
+        dist.all_reduce(summed := one.clone())
+        dist.all_reduce(largest := one.clone(), dist.ReduceOp.MAX)
+        dist.all_gather(parts := [one * 0 for _ in range(COUNT)], one)
+        dist.all_gather_into_tensor(flat := many * 0, one)
+        dist.reduce_scatter_tensor(own := one * 0, many)
+        dist.broadcast(sent := one.clone(), 0)
+        dist.all_gather_object(words := [None] * COUNT, "word")
+        dist.barrier()
+        assert words == ["word"] * COUNT
+        return summed, largest, parts, flat, own, sent
+
+    together = call_all()
+    if dist.get_rank() == COUNT - 1:
+        with alone():
+            torch.testing.assert_close(call_all(), together)
+
+
+def patience():
+    """Rank 0 works for longer than a collective may take."""
+    trainer = SimpleNamespace(strategy=DDPStrategy(parallel_devices=[torch.device(DEVICE)] * COUNT), world_size=COUNT)
+    trainer.strategy.cluster_environment = SimpleNamespace(local_rank=lambda: 0, global_rank=dist.get_rank)
+    trainer.is_global_zero = dist.get_rank() == 0
+    with ExitStack() as stack:
+        dist.barrier()
+        stack.callback(dist.distributed_c10d._set_pg_timeout, timedelta(minutes=5))
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        assert Ranks(trainer, stack).on_first(lambda: time.sleep(2) or "done") == "done"
+
+
+def zero_redundancy():
+    return Module(
+        lambda weights: ZeroRedundancyOptimizer(weights, torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=1e-3)
+    ).double()
+
+
 def run(module, options, path=None, folder=None, **trainer):
     torch.manual_seed(dist.get_rank() if dist.is_initialized() else 0)
     pruning = PruningCallback(**(RAMP | options))
     saving = [ModelCheckpoint(folder, "{epoch}", save_top_k=-1)] if folder else []
     trainer |= {"accelerator": DEVICE, "devices": COUNT, "enable_checkpointing": bool(folder)}
     fit(module, pruning, *saving, ckpt_path=path, max_epochs=4, num_sanity_val_steps=1, **trainer)
-    weights = {name: value.detach() for name, value in module.state_dict().items() if name.endswith("weight")}
+    weights = {
+        name: value.detach() for name, value in module.state_dict().items() if name.endswith(("weight", "embed"))
+    }
     return {
         "sharded": any(isinstance(value, DTensor) for value in weights.values()),
         "weights": {name: getattr(value, "full_tensor", value.clone)().cpu() for name, value in weights.items()},
@@ -48,8 +117,8 @@ def run(module, options, path=None, folder=None, **trainer):
     }
 
 
-def ddp(options, build=Module, **trainer):
-    return run(build(), options, strategy=DDPStrategy(), **trainer)
+def ddp(options, build=Module, unused=False, **trainer):
+    return run(build(), options, strategy=DDPStrategy(find_unused_parameters=unused), **trainer)
 
 
 def fsdp(options, width=32, **trainer):
@@ -67,6 +136,7 @@ def compiled():
 
 SHRINK = {"shrink_at_target": True}
 AT_START = {"start_epoch": 0, "end_epoch": 0}
+RESIZED = {"dimensions": ["blocks", "resolution"], "keep_macs": 0.15}
 CASES = {
     "ddp": lambda: ddp({}, exact, precision="64-true"),
     "ddp, shrunk": lambda: ddp(SHRINK, exact, folder="ddp", precision="64-true"),
@@ -78,6 +148,11 @@ CASES = {
     "ddp, calibrated": lambda: ddp({"calibration_batches": 2, "distill": 1.0}),
     "ddp, synced norms": lambda: ddp(SHRINK, sync_batchnorm=True),
     "ddp, speedup": lambda: ddp({"keep_macs": None, "speedup": 2.5, "runtime": seconds, "round_to": 1}),
+    "ddp, sharded optimizer": lambda: ddp(SHRINK, zero_redundancy, precision="64-true"),
+    "ddp, collectives": lambda: ddp({"calibration_batches": 2, "penalty": 1e-4}, Talks, unused=True),
+    "ddp, resized": lambda: ddp(RESIZED | SHRINK, transformer, data=large_images(), validation=large_images()),
+    "answers": answers,
+    "patience": patience,
     "fsdp": lambda: fsdp({}, folder="fsdp"),
     "fsdp, resumed": lambda: fsdp({}, path="fsdp/epoch=1.ckpt"),
     "fsdp, taylor": lambda: fsdp({"criterion": "taylor"}),
@@ -91,6 +166,7 @@ CASES = {
         )
         for granularity in ("channel", "kernel", "weight")
     },
+    "fsdp, blocks": lambda: fsdp({"dimensions": "all"}),
     "fsdp, shrunk": lambda: fsdp(SHRINK),
 }
 

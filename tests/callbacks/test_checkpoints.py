@@ -137,6 +137,41 @@ def test_the_best_checkpoint_is_on_target_and_scores_what_was_recorded(shrink, w
     assert share_of_macs(prune_kit.load(Network(), "step=16.ckpt")) <= 0.5
 
 
+@pytest.mark.parametrize("choice", [{"monitor": "val_loss"}, {}], ids=str)
+def test_a_best_checkpoint_from_before_the_target_is_named(choice, recwarn):
+    def warned(epochs):
+        recwarn.clear()
+        pruning = PruningCallback(keep_macs=0.5, start_epoch=2, end_epoch=2, verbose=False)
+        fit_and_save(
+            Module(), pruning, checkpoint={"save_top_k": 1} | choice, max_epochs=epochs, check_val_every_n_epoch=2
+        )
+        return any("from before the pruning target" in str(warning.message) for warning in recwarn)
+
+    assert warned(3)
+    assert not warned(4)
+
+
+class Wakes(Module):
+    """Once it trains, its output depends on a width, which no rehearsal at the start can see."""
+
+    def __init__(self):
+        super().__init__()
+        self.network.register_buffer("gain", torch.zeros(()))
+        self.network.stem.register_forward_hook(lambda _, __, out: out * (1 + self.network.gain * out.shape[1] / 32))
+
+    def on_train_batch_end(self, *_):
+        self.network.gain.fill_(1)
+
+
+def test_a_cut_that_differs_from_the_masked_model_is_an_error_and_never_loads():
+    module = Wakes()
+    with pytest.raises(RuntimeError, match="would not equal the masked one"):
+        fit_and_save(module, PruningCallback(keep_macs=0.15, start_epoch=1, end_epoch=1, verbose=False), max_epochs=2)
+    with pytest.raises(ValueError, match="would not equal the masked one"):
+        prune_kit.load(Wakes(), "step=8.ckpt")
+    assert same_state(Wakes.load_from_checkpoint("step=8.ckpt", weights_only=True), module.state_dict())
+
+
 def test_early_stopping_waits_for_the_target_and_starts_afresh():
     trainer = fit(Spoilt(), EarlyStopping("val_loss", patience=2), PruningCallback(keep_macs=0.5, **RAMP), max_epochs=9)
     assert trainer.current_epoch == 6  # the target at 3, and two epochs that are no better

@@ -40,7 +40,10 @@ def test_all_cases(device, tmp_path):
     ranks = launch(tmp_path, device.type, 2 if device.type == "cpu" else 1)
     first, last = ranks[0], ranks[-1]
     assert "shrink_at_target can't be used with ModelParallelStrategy" in first.pop("fsdp, shrunk")
-    assert len(first) >= len(CASES) - 2
+    assert "dimensions=['blocks', 'resolution'] can't be used with" in first.pop("fsdp, blocks")
+    assert [rank[name] for rank in ranks for name in ("answers", "patience")] == [None] * 2 * len(ranks)
+    del first["answers"], first["patience"]
+    assert len(first) >= len(CASES) - 5
     assert not {name: result for name, result in first.items() if isinstance(result, str)}
     for name, result in first.items():
         same(result["weights"], last[name]["weights"])
@@ -49,6 +52,8 @@ def test_all_cases(device, tmp_path):
         assert convs.count_nonzero() < 0.45 * (2 * 32 + 3) * 32 * 9, name
 
     torch.testing.assert_close(first["ddp, shrunk"]["small"], first["ddp"]["small"])
+    torch.testing.assert_close(first["ddp, sharded optimizer"]["small"], first["ddp"]["small"])
+    assert first["ddp, resized"]["weights"]["network.pos_embed"].shape[1] < 65
     if device.type == "cpu":  # cuDNN's gradients are not the same to the bit
         same(first["ddp, shrunk, resumed"]["weights"], first["ddp, shrunk"]["weights"])
         same(first["fsdp, resumed"]["weights"], first["fsdp"]["weights"])

@@ -1,8 +1,13 @@
 """LightningModules as people write them, calibration and distillation."""
 
+import csv
+import itertools
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -90,6 +95,46 @@ def test_a_head_that_only_the_training_step_runs_still_trains():
 
     fit(module := Auxiliary(), PruningCallback(keep_macs=0.15, shrink_at_target=True))
     assert module.extra[0].in_channels == module.network.stem[0].out_channels < 32
+
+
+@pytest.mark.parametrize("skips", [lambda module, index: index == 0, lambda module, _: next(module.count) < 2])
+def test_skipped_steps_hide_nothing(skips):
+    class Skipping(Module):
+        def training_step(self, batch, batch_idx):
+            return None if skips(self, batch_idx) else super().training_step(batch)
+
+    module = Skipping()
+    module.count = itertools.count()
+    fit(module, PruningCallback(keep_macs=0.5, shrink_at_target=True, verbose=False), max_epochs=2)
+    assert 0.4 < share_of_macs(module.network) <= 0.5
+
+
+def test_a_head_that_joins_in_a_later_epoch_is_cut_with_its_input():
+    class Late(Module):
+        def __init__(self):
+            super().__init__()
+            self.extra = nn.Conv2d(32, 4, 1)
+
+        def training_step(self, batch):
+            extra = self.extra(self.network.stem(batch[0])).mean() if self.current_epoch == 2 else 0
+            return super().training_step(batch) + extra
+
+    fit(module := Late(), PruningCallback(keep_macs=0.15, shrink_at_target=True, verbose=False), max_epochs=3)
+    assert module.extra.in_channels == module.network.stem[0].out_channels < 32
+
+
+def test_a_dry_step_writes_to_no_logger_and_moves_no_schedule():
+    class Logs(Module):
+        def training_step(self, batch):
+            self.logger.log_metrics({"rate": self.lr_schedulers().get_last_lr()[0] / 2})
+            self.lr_schedulers().step()
+            return super().training_step(batch)
+
+    logger = CSVLogger("logs")
+    trainer = fit(Logs(), PruningCallback(keep_macs=0.5, verbose=False), max_steps=2, logger=logger)
+    rows = csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines())
+    assert [float(row["rate"]) for row in rows if row["rate"]] == pytest.approx([0.025, 0.0225])
+    assert trainer.global_step == 2
 
 
 def test_a_resumed_run_keeps_its_plan_for_a_speedup():

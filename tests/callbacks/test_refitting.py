@@ -1,23 +1,22 @@
-"""With no options, a trained model is pruned in one refitted event, and any other on the ramp."""
+"""With no options, pretrained weights are cut in one refitted event, and random ones on the ramp."""
 
+import dataclasses
 import functools
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+import torchvision
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from torch.utils.data import DataLoader, IterableDataset
 
-from prune_kit import engine
-from prune_kit.callbacks import PruningCallback, refitting
-from tests.callbacks.helpers import Module, Watch, fit, samples, share_of_macs
+from prune_kit.callbacks import PruningCallback
+from prune_kit.callbacks.refitting import have_learnt
+from prune_kit.engine import Engine
+from tests.callbacks.helpers import Module, Watch, fit, loader, samples, share_of_macs
 from tests.callbacks.test_masks import Manual
 from tests.engine.helpers import relative_error, same_state
 
-EPOCHS = 20  # of 4 batches, which affords a refit of 4 layers on 4
-
-
-@pytest.fixture(autouse=True)
-def small_runs_count(monkeypatch):
-    monkeypatch.setattr(refitting, "FEWEST_SAMPLES", 32)
+EPOCHS = 8  # of 4 batches
 
 
 @functools.cache
@@ -32,9 +31,9 @@ def trained(build=Module):
     return module
 
 
-def new_head():
-    module = trained()
-    module.network.head.reset_parameters()
+def new_head(build=Module):
+    module = trained(build)
+    module.network.head.weight.data = module.network.head.weight.data.roll(2, 0) / 10
     return module
 
 
@@ -44,16 +43,95 @@ class ReturnsDict(Module):
 
 
 def events(module, *callbacks, options=None, **trainer):
+    """The steps before which the model was cut."""
     pruning = PruningCallback(keep_macs=0.25, verbose=False, **(options or {}))
-    watch = Watch(lambda _: pruning.pruner.progress)
-    fit(module, pruning, watch, *callbacks, **{"max_epochs": EPOCHS} | trainer)
+    watch = Watch(lambda trainer: (pruning.pruner.progress, trainer.global_step))
+    fit(module, pruning, watch, *callbacks, **{"max_epochs": EPOCHS, "limit_val_batches": 0} | trainer)
     assert share_of_macs(pruning.pruner.shrink().network) <= 0.25
-    return len(set(watch.seen) - {0})
+    return sorted(step for progress, step in dict(reversed(watch.seen)).items() if progress)
 
 
 @pytest.mark.parametrize("build", [Module, Manual, ReturnsDict])
-def test_a_trained_model_gets_one_event(device, build):
-    assert events(trained(build), accelerator=device.type) == 1
+def test_a_trained_model_gets_one_event_at_once(device, build):
+    assert events(trained(build), accelerator=device.type) == [0]
+
+
+@pytest.mark.parametrize(
+    ("length", "step"),
+    [({}, 8), ({"max_epochs": 3}, 4), ({"max_epochs": 2}, 2), ({"max_epochs": 1}, 1), ({"max_steps": 12}, 3)],
+    ids=str,
+)
+def test_a_new_head_trains_before_the_one_event(length, step):
+    assert events(new_head(), **length) == [step]
+
+
+@dataclasses.dataclass
+class Batch:
+    ids: torch.Tensor
+    labels: torch.Tensor
+    images: torch.Tensor
+
+
+class OnNamedParts(Module):
+    def training_step(self, batch):
+        parts = batch if isinstance(batch, dict) else vars(batch)
+        return super().training_step((parts["images"], parts["labels"]))
+
+
+@pytest.mark.parametrize("kind", [dict, Batch])
+def test_the_form_of_a_batch_makes_no_difference(kind):
+    def collate(rows):
+        images, labels = torch.utils.data.default_collate(rows)
+        return kind(ids=torch.arange(len(rows)), labels=labels, images=images)
+
+    events(plain := trained(), max_epochs=1)
+    assert events(named := trained(OnNamedParts), data=loader(collate_fn=collate), max_epochs=1) == [0]
+    assert same_state(named, plain.state_dict())
+
+
+class OwnIterator:
+    """It also writes each batch into the same buffer."""
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        self.left, self.buffer = iter(loader()), torch.empty(8, 3, 6, 6)
+        return self
+
+    def __next__(self):
+        images, labels = next(self.left)
+        return self.buffer.copy_(images), labels
+
+
+class Once(IterableDataset):
+    def __init__(self):
+        self.left = zip(*samples())
+
+    def __iter__(self):
+        return self.left
+
+
+@pytest.mark.parametrize("data", [OwnIterator, lambda: DataLoader(Once(), 8)], ids=["iterator", "stream"])
+def test_a_loader_that_cannot_be_read_twice_loses_no_batch(data):
+    events(plain := trained(), max_epochs=1)
+    assert events(module := trained(), data=data(), max_epochs=1) == [0]
+    assert same_state(module, plain.state_dict())
+
+
+@pytest.mark.parametrize("arch", ["resnet18", "mobilenet_v3_small", "shufflenet_v2_x0_5", "squeezenet1_1"])
+def test_random_weights_have_learnt_nothing(arch):
+    assert not have_learnt(weight for weight in torchvision.models.get_model(arch).parameters() if weight.ndim > 1)
+
+
+def test_an_average_starts_again_from_the_refit():
+    def error(*callbacks):
+        events(
+            module := trained(lambda: Module(lambda weights: torch.optim.SGD(weights, 0.0))), *callbacks, max_epochs=20
+        )
+        return relative_error(module.eval().network(samples()[0]), trained().eval().network(samples()[0]))
+
+    assert error(EMAWeightAveraging(decay=0.9999)) < 2 * error()
 
 
 def test_that_event_keeps_the_output():
@@ -69,32 +147,30 @@ def test_that_event_keeps_the_output():
     ("build", "options", "trainer"),
     [
         (Module, {}, {}),
-        (new_head, {}, {}),
-        (trained, {}, {"max_epochs": 10}),  # too short to afford it
         (trained, {"calibration_batches": 0}, {}),
         (trained, {"criterion": "l1"}, {}),
         (trained, {"end_epoch": 4}, {}),
     ],
 )
 def test_all_else_gets_the_ramp(build, options, trainer):
-    assert events(build(), options=options, **trainer) > 2
+    assert len(events(build(), options=options, **trainer)) > 2
 
 
 def test_a_refit_that_fails_gives_way_to_the_ramp(monkeypatch):
     def refuse(*_):
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr(engine, "refit", refuse)
+    monkeypatch.setattr(Engine, "repair", refuse)
     with pytest.warns(UserWarning, match="pruned on the ramp: OutOfMemoryError: no room"):
-        assert events(trained()) > 2
+        assert len(events(trained())) > 2
     with pytest.raises(torch.OutOfMemoryError):
         events(trained(), options={"calibration_batches": 4})
 
 
-@pytest.mark.parametrize("build", [Module, trained])
+@pytest.mark.parametrize("build", [Module, trained, new_head])
 def test_a_resumed_run_keeps_its_choice(build):
     saving = ModelCheckpoint(".", "{step}", save_top_k=-1)
     events(unbroken := build(), saving, enable_checkpointing=True)
-    for step in (4, 16):  # before the first event, and once the untrained model has learnt
+    for step in (4, 16):  # before the first event, and after it
         events(resumed := Module(), ckpt_path=f"step={step}.ckpt")
         assert same_state(resumed, unbroken.state_dict())

@@ -1,13 +1,18 @@
 """shrink_at_target, weight averages and torch.compile."""
 
+import copy
+
 import pytest
+import timm.optim
+import timm.utils
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, StochasticWeightAveraging
+from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint, StochasticWeightAveraging
 from torch._dynamo.testing import CompileCounterWithBackend
 
+import prune_kit
 from prune_kit.callbacks import PruningCallback
-from tests.callbacks.helpers import Module, Watch, fit, samples, share_of_macs, zeros
-from tests.engine.helpers import relative_error
+from tests.callbacks.helpers import Module, Watch, fit, samples, share_of_macs, watch_zeros, zeros
+from tests.engine.helpers import relative_error, same_state
 
 RAMP = {"keep_macs": 0.4, "start_epoch": 1, "end_epoch": 2, "verbose": False}
 
@@ -25,6 +30,76 @@ def test_shrunk_training_goes_on_as_masked_training_does(optimizer, averaged, de
     shrunk, masked, images = run(True), run(False), samples()[0].double()
     assert share_of_macs(shrunk) <= 0.4 < share_of_macs(masked)
     assert relative_error(shrunk(images), masked(images)) < 1e-6
+
+
+def lookahead(weights):
+    return timm.optim.Lookahead(torch.optim.Adam(weights), k=3)
+
+
+def test_a_wrapped_optimizer_is_masked_and_cut_with_the_model():
+    def run(shrink):
+        fit(module := Module(lookahead), PruningCallback(**RAMP, shrink_at_target=shrink), watch, precision="64-true")
+        return module.network.eval()(samples()[0].double())
+
+    watch = watch_zeros()
+    masked = run(False)
+    assert min(watch.seen[8:]) > 0.55
+    assert relative_error(run(True), masked) < 1e-6
+
+
+def test_an_optimizer_with_tensors_outside_its_state_is_refused_at_the_start():
+    class Slow(torch.optim.SGD):
+        def __init__(self, weights):
+            super().__init__(weights)
+            self.slow = [weight.detach().clone() for weight in self.param_groups[0]["params"]]
+
+    with pytest.raises(ValueError, match="Slow keeps tensors in `slow`"):
+        fit(Module(Slow), PruningCallback(**RAMP, shrink_at_target=True))
+
+
+class ByHand(Module):
+    def __init__(self):
+        super().__init__()
+        self.shadow = copy.deepcopy(self.network)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, *_):
+        for average, weight in zip(self.shadow.parameters(), self.network.parameters()):
+            average.lerp_(weight, 0.1)
+
+
+class WithTimm(Module):
+    def __init__(self):
+        super().__init__()
+        self.ema = timm.utils.ModelEmaV3(self.network, decay=0.9)
+
+    shadow = property(lambda self: self.ema.module)
+
+    def on_train_batch_end(self, *_):
+        self.ema.update(self.network)
+
+
+@pytest.mark.parametrize(("build", "epoch"), [(ByHand, 0), (ByHand, 1), (WithTimm, 1)])
+def test_an_average_that_the_module_keeps_is_masked_cut_and_resumed(build, epoch):
+    def run(shrink, *callbacks, **trainer):
+        pruning = PruningCallback(keep_macs=0.4, end_epoch=epoch, shrink_at_target=shrink, verbose=False)
+        fit(module := build().double(), pruning, *callbacks, max_epochs=3, precision="64-true", **trainer)
+        return module
+
+    masked = run(False)
+    shrunk = run(True, ModelCheckpoint(".", "{epoch}", save_top_k=-1), enable_checkpointing=True)
+    assert share_of_macs(shrunk.shadow) <= 0.4
+    assert relative_error(*(each.shadow.eval()(samples()[0].double()) for each in (shrunk, masked))) < 1e-6
+    assert same_state(run(True, ckpt_path="epoch=1.ckpt"), shrunk.state_dict())
+    assert same_state(prune_kit.load(build().double(), "epoch=2.ckpt"), shrunk.state_dict())
+
+
+def test_a_frozen_copy_is_no_average():
+    module = Module()
+    module.reference = copy.deepcopy(module.network)
+    fit(module, PruningCallback(**RAMP, shrink_at_target=True), max_epochs=3)
+    assert same_state(module.reference, Module().network.state_dict())
+    assert share_of_macs(module.network) <= 0.4
 
 
 def test_an_optimizer_that_cannot_be_sliced_is_refused_at_the_start():

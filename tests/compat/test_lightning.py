@@ -3,10 +3,12 @@
 import contextlib
 import inspect
 
+import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
+from torch.utils.data import DataLoader
 
 import prune_kit
 from prune_kit.callbacks import PruningCallback
@@ -47,12 +49,28 @@ def test_the_sharded_strategy_still_needs_its_patch():
     assert "_distributed_checkpoint_save" in inspect.getsource(ModelParallelStrategy.save_checkpoint)
 
 
-def test_a_forward_hook_gets_keywords_and_leaves():
+def test_forward_hooks_come_first_get_keywords_and_leave():
     layer, seen = nn.Identity(), []
-    with lightning.forward_hook(layer, lambda _, args, kwargs, output: seen.append((args, kwargs, output))):
+    layer.register_forward_pre_hook(lambda *_: ((5,), {}), with_kwargs=True)
+    with lightning.forward_hooks(layer, lambda _, *call: seen.append(call), lambda *call: seen.append(call[-1])):
         layer(input=3)
     layer(4)
-    assert seen == [((), {"input": 3}, 3)]
+    assert seen == [((), {"input": 3}), 5]
+
+
+@pytest.mark.parametrize("sized", [False, True])
+def test_batches_that_were_read_ahead_still_come(sized):
+    trained = []
+
+    class Noting(Module):
+        def training_step(self, batch):
+            trained.append(int(batch))
+
+    data = DataLoader(range(5))
+    ahead = Watch(lambda trainer: [int(batch) for batch in lightning.read_ahead(trainer, 3, torch.clone)])
+    trainer_with(ahead, max_epochs=1).fit(Noting(width=4), data if sized else iter(list(data)))
+    assert trained == [0, 1, 2, 3, 4]
+    assert ahead.seen == [[1, 2, 3], [2, 3, 4], [3, 4], [4], []]
 
 
 def test_ddp_and_launcher_names():

@@ -16,7 +16,7 @@ def test_measure_counts_by_hand_and_touches_nothing(device, tmp_path):
 
     assert figures["params"] == 64 * 27 + 2 * 64
     assert figures["zeros"] == 0.25
-    assert figures["macs"] == 2 * 8 * 8 * 64 * 27
+    assert figures["macs"] == 8 * 8 * 64 * 27
     torch.save(state, tmp_path / "archive.pt")
     assert figures["file_bytes"] == pytest.approx((tmp_path / "archive.pt").stat().st_size, rel=0.05)
     assert figures["latency"] > 0
@@ -38,7 +38,7 @@ def test_table_sets_before_beside_after():
         "File size    44.80 MB    2.24 MB     0.05×",
         "Latency      20.00 ms    8.00 ms     0.40×",
         "val_acc        0.9500     0.9375   -0.0125",
-        "Latency: median, on CPU.",
+        "MACs: one sample. Latency: median, on CPU.",
     ]
 
 

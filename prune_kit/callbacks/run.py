@@ -1,0 +1,245 @@
+"""One fit's pruning, from the first batch that runs the network: what happens before each training step."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor, nn
+
+from prune_kit.callbacks import monitors, refitting
+from prune_kit.callbacks.averages import Average, Twins, find_averages
+from prune_kit.callbacks.discovery import Usage, find_network
+from prune_kit.callbacks.distillation import Distillation
+from prune_kit.callbacks.flow import leaves
+from prune_kit.callbacks.ranks import Ranks, allows_unused_parameters, alone_unless_sharded
+from prune_kit.callbacks.record import Record
+from prune_kit.callbacks.resizing import Resizer, live_plan, recompile_if_resized, replay
+from prune_kit.callbacks.sampling import network_calls, training_batches
+from prune_kit.callbacks.settings import Settings
+from prune_kit.compat.collectives import alone
+from prune_kit.compat.lightning import around
+from prune_kit.engine import Engine
+from prune_kit.importance.penalty import group_lasso
+from prune_kit.model.errors import first_line
+from prune_kit.model.naming import named_tensors
+from prune_kit.planning.advice import describe_drift
+
+
+class Run:
+    """`saved` is what `state_dict` gave in an earlier part of the run, if there was one."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        usage: Usage,
+        record: Record,
+        resizer: Resizer,
+        saved: Mapping[str, Any],
+    ) -> None:
+        self.trainer, self.module, self.settings = trainer, trainer.lightning_module, settings
+        self.usage, self.record, self._resizer = usage, record, resizer
+        self.engine = self._build_engine(saved.get("pruner"), record)
+        self._twins = Twins(self.module, {name: of for name, of in usage.twins.items() if name not in record.moving})
+        self._first_step, self._scored_in = trainer.global_step, -1
+        self._distillation = Distillation(self.module, usage.receiver) if settings.distill else None
+        if self._distillation and "teacher" in saved:
+            self._distillation.make_teacher(self.dense_copy(), saved["teacher"])
+
+    def _build_engine(self, state: Mapping[str, Any] | None, record: Record) -> Engine:
+        settings = self.settings
+        module: nn.Module = self.module
+        if live_plan(state).edits:
+            module = self._resizer.dense_copy(module, state, record.moving)
+        else:
+            self._resizer.remember(module)
+        example = self.usage.timed if settings.options.speedup else self.usage.traced
+        options = dataclasses.replace(settings.options, recover=settings.options.recover or 0)  # training recovers
+        with alone_unless_sharded(module):
+            engine = Engine(find_network(module, settings.network), example, options)
+        if state:
+            engine.load_state_dict(state)
+        engine.follow(find_network(self.module, settings.network))
+        return engine
+
+    def reload(self, record: Record, saved: Mapping[str, Any]) -> None:
+        """Describe another checkpoint of the same module, as for a test after the fit."""
+        self.record, self.engine = record, self._build_engine(saved.get("pruner"), record)
+
+    def start(self, batch: Any, patches: ExitStack) -> None:
+        trainer, engine, record = self.trainer, self.engine, self.record
+        self.ranks = Ranks(trainer, patches)
+        self.ranks.decide_once(engine, engine.time_ahead)
+        for optimizer in trainer.optimizers:
+            patches.callback(engine.attach(optimizer).remove)
+        if self._distillation:
+            patches.enter_context(around(trainer, "training_step", self._distillation.watching))
+        if not engine.sharded and (not record.origin or (self.settings.needs_calibration and not self._refit_batches)):
+            record.chosen_batches, record.trains_first, trained = self.ranks.on_first(
+                partial(self._choose_method, batch)
+            )
+            if not trained:
+                record.scores.pop("control", None)
+        record.twins = self.usage.twins
+        record.origin = record.origin or (trainer.current_epoch, trainer.global_step)
+
+    def _choose_method(self, batch: Any) -> tuple[int, bool, bool]:
+        """The batches to refit on, whether to train first, and whether the model came trained."""
+        trainer, settings = self.trainer, self.settings
+        is_new = not (trainer.global_step or self.engine.progress)
+        may_refit = settings.method_is_open and is_new and settings.options.fraction_kept < 1
+        if not (may_refit or settings.needs_calibration or "control" in self.record.scores):
+            return 0, False, False
+        trained = refitting.knows_its_task(trainer, batch, self.usage.moment)
+        refits = settings.needs_calibration or (may_refit and (trained or refitting.have_learnt(self._weights())))
+        count = refitting.batches_to_refit_on(trainer, batch) if refits else 0
+        return count, bool(refits) and settings.ramp.is_default and not trained, trained
+
+    def _weights(self) -> list[Tensor]:
+        tensors = named_tensors(self.engine.model)
+        return [tensors[layer.weight] for layer in self.engine.strategy.layers]
+
+    @property
+    def _refit_batches(self) -> int:
+        settings = self.settings
+        chosen = self.record.chosen_batches if settings.method_is_open or settings.needs_calibration else 0
+        return settings.calibration_batches or chosen
+
+    def advance(self, batch_index: int, batch: Any = None) -> None:
+        """With no `batch`, at an epoch's start. A refit waits for the batch, since the loader is not open yet."""
+        trainer, engine, settings = self.trainer, self.engine, self.settings
+        assert self.record.origin is not None
+        if trainer.global_step <= self._first_step + 1:
+            self.notice_averages()
+        if engine.progress < 1:
+            monitors.forget_scores(trainer)
+            rewinds_to_here = settings.rewind_epoch is not None and trainer.current_epoch >= settings.rewind_epoch
+            if rewinds_to_here and not engine.has_snapshot:
+                engine.snapshot()
+            refits = self._refit_batches > 0
+            waits = refits and self.record.trains_first
+            progress = settings.ramp.progress(trainer, self.record.origin, batch_index, refits=refits, waits=waits)
+            if progress > engine.progress and engine.can_score() and not (refits and batch is None):
+                self._prune(progress, batch)
+        # It takes a step to tell an average from a teacher.
+        too_early = self._twins.undecided and not trainer.global_step
+        if settings.shrink_at_target and engine.progress == 1 and not (engine.shrunk or too_early):
+            self._shrink()
+        if self._scored_in != trainer.current_epoch:
+            engine.step(engine.progress)
+            self._scored_in = trainer.current_epoch
+
+    def _prune(self, progress: float, batch: Any) -> None:
+        engine, settings, count = self.engine, self.settings, self._refit_batches
+        if self._distillation and self._distillation.teacher is None:
+            self._distillation.make_teacher(self.dense_copy(), None)
+        averages, applied = self._averages(), engine.applied
+        batches = training_batches(self.trainer, batch, count) if count else None
+        try:
+            self.ranks.decide_once(engine, partial(self._step, progress, batches))
+        except Exception as error:
+            if not count or settings.calibration_batches or settings.needs_calibration:
+                raise
+            self.record.chosen_batches = 0  # nobody asked for the refit, so it must not end the run
+            rank_zero_warn(f"The model could not be refitted, so it is pruned on the ramp: {first_line(error)}")
+            return
+        if engine.applied is not applied:
+            replay(engine.applied, averages)
+            recompile_if_resized(engine.applied)
+            self.ranks.rewrap()
+        if count:
+            drift = f" {describe_drift(engine.drift)}" if engine.drift else ""
+            rank_zero_info(f"Pruned {progress:.0%} of the way, and refitted.{drift}")
+            self.ranks.share_weights(engine.model)
+        self._scored_in = self.trainer.current_epoch
+        if settings.rewind_epoch is not None and engine.has_snapshot:
+            engine.rewind()
+        if count and self.record.chosen_batches:
+            self._restart(averages)
+        self._mask(averages)
+
+    def _step(self, progress: float, batches: Iterable[Any] | None) -> None:
+        calls = None if batches is None else network_calls(self.trainer, self.usage, batches)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Pruning changed the model a lot")  # its advice is to fine-tune
+            self.engine.step(progress, calibration=calls)
+
+    def _shrink(self) -> None:
+        averages = self._averages()
+        with alone():
+            self.engine.shrink_in_place()
+        replay(live_plan(self.engine.state_dict()), averages)
+        self.ranks.rewrap()
+
+    def _averages(self) -> list[Average]:
+        self.record.moving |= self._twins.newly_moving()
+        found = find_averages(self.trainer, self.settings.network, self.record.moving)
+        # One in a wrapper is known before it has moved, and a checkpoint must tell that it was cut.
+        for name, of in self.usage.twins.items():
+            if any(average.copy is find_network(self.module, name) for average in found):
+                self.record.moving[name] = of
+        return found
+
+    def notice_averages(self) -> None:
+        if self._twins.undecided and (moving := self._twins.newly_moving()):
+            self.record.moving |= moving
+            if self.engine.progress and not self.engine.shrunk:
+                self._mask(self._averages())
+
+    def _mask(self, averages: list[Average]) -> None:
+        for average in averages:
+            self.engine.mask(average.counterparts(self.engine.strategy.masked))
+
+    @torch.no_grad()
+    def _restart(self, averages: list[Average]) -> None:
+        """Weights from before a refit make a poor model once they are masked, and would linger in an average."""
+        tensors = named_tensors(self.engine.model)
+        for average in averages:
+            for name, tensor in average.counterparts(tensors).items():
+                tensor.copy_(tensors[name])
+
+    def whole_loss(self, loss: Tensor) -> Tensor:
+        settings, share = self.settings, 1 / self.trainer.accumulate_grad_batches
+        total = loss
+        if settings.penalty and self.engine.progress < 1:
+            total = total + settings.penalty * share * self._penalty(loss)
+        if self._distillation:
+            with self.trainer.precision_plugin.forward_context():
+                total = total + settings.distill * share * self._distillation.loss()
+        return total
+
+    def _penalty(self, loss: Tensor) -> Tensor | float:
+        if not allows_unused_parameters(self.trainer):
+            return self.engine.penalty()
+        # DDP has already reduced the weights that the step did not use, and refuses a gradient for them.
+        used = set(map(id, leaves(loss)))
+        weights = [weight for weight in self._weights() if id(weight) in used]
+        return group_lasso(weights, self.settings.options.granularity) if weights else 0.0
+
+    def dense_copy(self) -> nn.Module:
+        return self._resizer.dense_copy(self.module, self.engine.state_dict(), self.record.moving)
+
+    def shrink_fault(self) -> str | None:
+        """Why the cut would not give the masked model, or None if it would. Sharded, this needs all ranks."""
+        if self.engine.shrunk or not (self.engine.progress and self.engine.strategy.shrinks):
+            return None
+        try:
+            with alone_unless_sharded(self.module):
+                self.engine.shrink()
+        except RuntimeError as error:
+            return None if isinstance(error, torch.OutOfMemoryError) else str(error)
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"pruner": self.engine.state_dict(), "summary": self.engine.summary()}
+        if self._distillation and self._distillation.teacher is not None:
+            state["teacher"] = dict(self._distillation.teacher.state_dict())
+        return state
