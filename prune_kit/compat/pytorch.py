@@ -14,10 +14,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.conv import _ConvNd as Conv
 
+# What `parametrizations.weight_norm` registers.
+from torch.nn.utils.parametrizations import _WeightNorm as WeightNormStep
+
 # torch.utils.pytree needs optree, and doesn't know the containers that libraries register with this one.
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-__all__ = ["BatchNorm", "Conv", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
+__all__ = ["BatchNorm", "Conv", "WeightNormStep", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

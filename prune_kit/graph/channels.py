@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prune_kit.graph.numbers import Source
+from prune_kit.model.layers import Magnitude
 
 FIXED = -1
 Ids = np.ndarray
@@ -36,13 +37,6 @@ class Stored(NamedTuple):
 
     name: str
     flipped: bool = False
-
-
-class Magnitude(NamedTuple):
-    """Under weight norm: the tensor with the norm of each slice along `axis`, which is -1 for one norm in all."""
-
-    name: str
-    axis: int
 
 
 class Term(NamedTuple):

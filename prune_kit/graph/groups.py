@@ -12,8 +12,9 @@ from functools import cached_property
 import numpy as np
 
 from prune_kit.graph.attributes import Attribute, following_attributes
-from prune_kit.graph.channels import FIXED, Channels, Ids, Magnitude, Term, WeightUse
+from prune_kit.graph.channels import FIXED, Channels, Ids, Term, WeightUse
 from prune_kit.graph.reasons import ALL_TOGETHER, UNREAD
+from prune_kit.model.layers import Layer, Magnitude
 from prune_kit.model.naming import layer_name
 
 
@@ -74,6 +75,10 @@ class Graph:
     @cached_property
     def units_on(self) -> dict[tuple[str, int], Ids]:
         return {(axis.tensor, axis.axis): axis.units for axis in self.axes}
+
+    def layer(self, weight: str) -> Layer:
+        use = self.weights[weight]
+        return Layer(weight, self.shapes[weight], use.groups, use.transposed, self.magnitudes.get(weight))
 
     def positions_per_unit(self, axis: Axis) -> dict[int, int]:
         """For each group on `axis`, how many positions one of its units takes."""

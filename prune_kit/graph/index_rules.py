@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from prune_kit.graph.call import Call, channels_off, register_rule, tie_blocks
@@ -73,8 +74,8 @@ def _sliced(call: Call, ids: Ids, item: slice) -> Ids | None:
 
 
 def _axes_taken(item: Any) -> int:
-    if isinstance(item, Tensor) and item.dtype.is_floating_point is False and item.element_size() == 1:
-        return item.ndim  # a mask
+    if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):
+        return item.ndim
     return item is not None and item is not Ellipsis
 
 
@@ -110,8 +111,8 @@ def fill_rows(call: Call) -> None:
     if not is_rows or values.shape[1:] != target.shape[1:] or target in call.ledger.stored:
         return
     own, incoming = (channels_off(call, tensor, [0], SLICES) for tensor in (target, values))
-    if not own and call.is_constant(target):
-        own = incoming
+    if call.is_constant(target):
+        own = incoming | own
     for axis in own.keys() | incoming.keys():
         call.couple(own.get(axis), incoming.get(axis))
     call.ledger.constants.pop(target, None)

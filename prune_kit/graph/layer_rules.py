@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from prune_kit.graph.call import Call, channels_off, register_rule, stands_for, tie_blocks, tie_runs
-from prune_kit.graph.channels import Ids, Magnitude
+from prune_kit.graph.channels import Ids
 from prune_kit.graph.reasons import COMPUTES_WEIGHT, STATISTICS
+from prune_kit.model.layers import Magnitude
 
 # With this many groups, dropping whole ones is fine-grained enough, and keeps the group width that was designed.
 MANY_GROUPS = 8

@@ -32,6 +32,9 @@ _INEXACT = "none that is exact, since the other channels would change; try dimen
 REMEDIES = {
     "fake_quant": "prune first, then prepare for quantisation-aware training",
     "`ignore`": "take them out of `ignore`",
+    "`max_sparsity`": "raise its limit to a half",
+    "no multiple of 4": "pad the layer's inputs to a multiple of 4, or use granularity='weight'",
+    "transposed convolutions": "use granularity='weight'",
     "could not be traced": "let the example run in training mode too, for instance by passing its targets",
     DEPENDS: "give a reshape -1 or an integer attribute of the module as this size, and store any factor as a constant",
     OUTPUT: "return only what is needed, if this result is not",

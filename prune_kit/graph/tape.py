@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prune_kit.compat.pytorch import view_base
 from prune_kit.graph.call import op_name
+from prune_kit.graph.opening import OpenMode
 from prune_kit.model.example import Example
 from prune_kit.model.naming import named_tensors
 from prune_kit.model.nested import tensors_in
@@ -81,7 +81,7 @@ def substituted(value: Any, substitute: Callable[[Any], Any]) -> Any:
     return substitute(value)
 
 
-class Tape(TorchFunctionMode):
+class Tape(OpenMode):
     """Records `example` on `model`, which must be ours to run. `calls` are in the order in which they began."""
 
     def __init__(self, model: nn.Module, example: Example) -> None:
@@ -119,8 +119,8 @@ class Tape(TorchFunctionMode):
         call.stop, call.result = len(self.steps), None if first is None else self._values.get(first)
         call.outputs = len(output) if isinstance(output, tuple) else None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output, name = func(*args, **(kwargs or {})), op_name(func)
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        output, name = func(*args, **kwargs), op_name(func)
         results = results_of(name, args, output)
         if not results:
             return output
@@ -139,7 +139,7 @@ class Tape(TorchFunctionMode):
                 reads.append(value)
             return value or item.clone()
 
-        own_args, own_kwargs = substituted((tuple(args), kwargs or {}), symbol)
+        own_args, own_kwargs = substituted((tuple(args), kwargs), symbol)
         aliases = any(view_base(results[0]) is view_base(tensor) for tensor in given)
         spelt = getattr(func, "__name__", "")
         marked = spelt.startswith("__i") or (spelt.endswith("_") and not spelt.endswith("__"))

@@ -30,11 +30,12 @@ from prune_kit.model.nested import tensors_in
 # These read a tensor's description, not its values. A width that leaks through them is found by the rehearsal.
 DESCRIPTIONS = {"size", "dim", "ndimension", "numel", "nelement", "len", "stride", "element_size", "get_device", "hash"}
 SIZED_OPS = {"view", "reshape", "unflatten", "expand"}
+MEASURING_OPS = {"shape", "size"}
 SCALING_OPS = {"mul", "rmul", "imul", "div", "truediv", "itruediv"}
 
 
 class Step(NamedTuple):
-    """A call through which a width can be written into the code: as a size, or as a factor."""
+    """A call through which a width can be written into the code: as a size, a factor or a comparison."""
 
     place: str
     before: tuple[torch.Size, Labels]
@@ -52,6 +53,7 @@ class Tracer(OpenMode):
         super().__init__()
         self.model, self.outside = model, outside
         self.channels = Channels(dict(model.named_parameters()) | dict(model.named_buffers()))
+        self.module_macs: Counter[str] = Counter()  # without those of its children
         self.uncounted: dict[str, str] = {}  # ops with weights but no known MACs, and a place where each runs
         self.steps: dict[tuple[str, int], Step] = {}  # by op, and how many calls of it came before
         self.measured: list[Ids] = []  # widths that the code has read
@@ -127,8 +129,11 @@ class Tracer(OpenMode):
         outputs = list(tensors_in(output))
         is_property = getattr(func, "__name__", "") == "__get__"
         if not outputs and (is_property or name in DESCRIPTIONS or name.startswith("is_")):
-            if name in ("shape", "size", "numel") and args[0] not in self.channels.names:
-                self.measured += self.channels.labels(args[0]).values()
+            if name in MEASURING_OPS and args[0] not in self.channels.names:
+                side = args[0].shape, self.channels.labels(args[0])
+                self.measured += side[1].values()
+                if self._counter and side[1]:
+                    self.steps[name, self.calls[name]] = Step(module or "the top-level forward", side, side, [])
             return output
 
         call = Call(self.channels, name, module, args, kwargs, output)
@@ -156,6 +161,7 @@ class Tracer(OpenMode):
     def _count(self, call: Call, counted: int, *, has_rule: bool) -> None:
         for macs, weight, widths in call.macs or [(counted, None, [])]:
             self.channels.macs += macs
+            self.module_macs[call.module] += macs
             if (weight := weight or call.weight) is not None:
                 self.channels.weights[weight].macs += macs
             if widths:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from prune_kit.model.layers import Layer
 from prune_kit.recovery.batches import Batches
 from prune_kit.recovery.drift import comparable, random_direction
 from prune_kit.recovery.layer_calls import LayerCall, LayerWatcher
@@ -17,22 +18,23 @@ PROBE_SAMPLES, DIRECTIONS = 128, 2
 Change = tuple[int, Tensor, Tensor]  # a number that it goes by, and what it adds to a layer's weight and to its outputs
 
 
-def output_sensitivities(batches: Batches, weights: Collection[str]) -> dict[str, Tensor]:
+def output_sensitivities(batches: Batches, layers: Collection[Layer]) -> dict[str, Tensor]:
     """For each output channel of each layer, the mean square of its gradient. Layers that get none are left out."""
     totals: dict[str, Tensor] = {}
-    for _, gradients in _gradients(batches, weights):
+    for _, gradients in _gradients(batches, layers):
         for call, gradient in gradients:
             totals[call.weight] = totals.get(call.weight, 0) + call.as_rows(gradient).square().sum(2)
     return {name: total for name, total in totals.items() if total.isfinite().all() and total.any()}
 
 
-def output_losses(batches: Batches, changes: Mapping[str, Sequence[Change]]) -> dict[int, float]:
+def output_losses(batches: Batches, changes: Mapping[Layer, Sequence[Change]]) -> dict[int, float]:
     """The loss that the changes with each number cause together, to first order, on samples that were not fitted."""
     totals: dict[int, Tensor] = {}
+    by_weight = {layer.weight: own for layer, own in changes.items()}
     for samples, gradients in _gradients(batches, changes):
         effects: dict[int, Tensor] = {}
         for call, gradient in gradients:
-            for number, weight, bias in changes[call.weight]:
+            for number, weight, bias in by_weight[call.weight]:
                 product = call.with_weight(weight, bias) * gradient
                 # Within a sample, errors add up before they are squared, as they do in a pooling.
                 each = (
@@ -43,9 +45,9 @@ def output_losses(batches: Batches, changes: Mapping[str, Sequence[Change]]) -> 
     return {number: float(total) for number, total in totals.items()}
 
 
-def _gradients(batches: Batches, weights: Collection[str]) -> Iterator[tuple[int, list[tuple[LayerCall, Tensor]]]]:
+def _gradients(batches: Batches, layers: Collection[Layer]) -> Iterator[tuple[int, list[tuple[LayerCall, Tensor]]]]:
     """For each batch and each random direction of the outputs, the gradient at each run of a layer."""
-    watcher, generator = LayerWatcher(batches.reference, weights), torch.Generator().manual_seed(0)
+    watcher, generator = LayerWatcher(batches.reference, layers), torch.Generator().manual_seed(0)
     calls: list[LayerCall] = []
 
     def watch(call: LayerCall) -> Tensor:

@@ -43,7 +43,7 @@ def _weight_losses(batches: Batches, layers: Sequence[Layer]) -> list[Tensor]:
         for patches in use.patches():
             energy[use.weight] = energy.get(use.weight, 0) + patches.square().sum(2)
 
-    tap = LayerWatcher(batches.reference, [layer.weight for layer in layers])
+    tap = LayerWatcher(batches.reference, layers)
     for call in batches.fitted:
         tap.run(call, record)
     tensors, losses = named_tensors(batches.reference), []
@@ -52,13 +52,18 @@ def _weight_losses(batches: Batches, layers: Sequence[Layer]) -> list[Tensor]:
         loss = torch.zeros_like(weight)
         if layer.weight in energy:
             inputs = energy[layer.weight] + UNSEEN_ENERGY * energy[layer.weight].mean()
-            loss = (_grouped(weight, layer).square() * inputs[:, None]).reshape(weight.shape)
+            layer.outputs_first(loss).copy_(_ungrouped(_grouped(weight, layer).square() * inputs[:, None], layer))
         losses.append((loss / loss.sum()).nan_to_num(0.0))
     return losses
 
 
 def _grouped(weight: Tensor, layer: Layer) -> Tensor:
-    return weight.reshape(layer.groups, len(weight) // layer.groups, -1)
+    return layer.outputs_first(weight).flatten(1).unflatten(0, (layer.groups, -1))
+
+
+def _ungrouped(rows: Tensor, layer: Layer) -> Tensor:
+    """As [outputs, inputs, ...]."""
+    return rows.reshape(layer.shape[::-1] if layer.flipped else layer.shape)
 
 
 @dataclass
@@ -75,11 +80,11 @@ class Consumer:
         """What is added to the weight and to the outputs when the other columns stand in for these."""
         rows = self.inverse[:, columns]
         change = -torch.linalg.solve_ex(rows[:, :, columns], self.weight[:, :, columns].mT)[0].mT @ rows
-        return change.reshape(self.layer.shape).float(), -(change @ self.means).flatten().float()
+        return _ungrouped(change, self.layer).float(), -(change @ self.means).flatten().float()
 
     def columns(self, graph: Graph, units: np.ndarray) -> Tensor:
         """[units, columns of each]."""
-        on_axis, taps = graph.units_on[self.layer.weight, 1], math.prod(self.layer.shape[2:])
+        on_axis, taps = graph.units_on[self.layer.weight, self.layer.input_axis], math.prod(self.layer.shape[2:])
         by_unit = np.argsort(on_axis, kind="stable")
         positions = by_unit[np.isin(on_axis[by_unit], units)].reshape(len(units), -1, 1)
         return torch.from_numpy(positions * taps + np.arange(taps)).flatten(1).to(self.inverse.device)
@@ -98,7 +103,7 @@ def unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray:
 def _unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray:
     readers, axes = defaultdict(list), {(axis.tensor, axis.axis): axis for axis in graph.axes}
     for consumer in _consumers(batches, graph):
-        for index in graph.positions_per_unit(axes[consumer.layer.weight, 1]):
+        for index in graph.positions_per_unit(axes[consumer.layer.weight, consumer.layer.input_axis]):
             readers[index].append(consumer)
 
     losses, predicted, changes = np.zeros(len(keep)), {}, defaultdict(list)
@@ -111,7 +116,7 @@ def _unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray
         predicted[index] = max(local[:count].sum(), 1e-30)
         for reader in readers[index]:
             columns = reader.columns(graph, np.sort(units[order[:count]])).flatten()
-            changes[reader.layer.weight].append((index, *reader.change_without(columns)))
+            changes[reader.layer].append((index, *reader.change_without(columns)))
 
     # Errors in some layers fade on their way to the output and others add up, so measure how much for each group.
     measured = output_losses(batches, changes)
@@ -124,9 +129,8 @@ def _unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray
 def _consumers(batches: Batches, graph: Graph) -> Iterator[Consumer]:
     layers = {
         name: layer
-        for name, use in graph.weights.items()
-        if (name, 1) in graph.units_on
-        and has_gram(layer := Layer(name, graph.shapes[name], use.groups, use.transposed))
+        for name in graph.weights
+        if has_gram(layer := graph.layer(name)) and (name, layer.input_axis) in graph.units_on
     }
     grams: dict[str, Gram] = defaultdict(Gram)
     sums: dict[str, Tensor] = {}
@@ -138,11 +142,11 @@ def _consumers(batches: Batches, graph: Graph) -> Iterator[Consumer]:
 
     samples = 0
     for call in batches.fitted:
-        if wanted := [name for name in layers if not (name in grams and grams[name].has_enough(samples))]:
+        if wanted := [layers[name] for name in layers if not (name in grams and grams[name].has_enough(samples))]:
             LayerWatcher(batches.reference, wanted).run(call, record)
         samples += samples_in(call)
     tensors, precise = named_tensors(batches.reference), most_precise(batches.device)
-    sensitivities = output_sensitivities(batches, list(grams)) if USE_SENSITIVITY else {}
+    sensitivities = output_sensitivities(batches, [layers[name] for name in grams]) if USE_SENSITIVITY else {}
     for name in list(grams):
         gram, layer = grams.pop(name), layers[name]
         damping, means = gram.damping(layer.name), sums[name].to(precise) / gram.rows

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from tqdm.auto import tqdm
 
 from prune_kit.compat.pytorch import spin_gpu, tree_map_only
 from prune_kit.graph.call import op_name
+from prune_kit.graph.opening import OpenMode
 from prune_kit.latency.cache import TimingCache
 from prune_kit.latency.model import LatencyModel, fit_to_ops
 from prune_kit.latency.variants import Variants
@@ -42,7 +42,7 @@ def time_ops(variants: Variants, workload: Workload, probes: list[np.ndarray]) -
     return fit_to_ops(workload, probes, np.array(seconds))
 
 
-class _OpTimer(TorchFunctionMode):
+class _OpTimer(OpenMode):
     def __init__(
         self, ops: list[tuple[Op, str]], widths: np.ndarray, seconds: dict[str, float], device: torch.device
     ) -> None:
@@ -53,8 +53,8 @@ class _OpTimer(TorchFunctionMode):
             (op.name, op.occurrence): (key, op.shapes(widths)) for op, key in ops
         }
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output, name = func(*args, **(kwargs or {})), op_name(func)
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        output, name = func(*args, **kwargs), op_name(func)
         outputs = list(tensors_in(output))
         if not outputs:
             return output
@@ -63,7 +63,7 @@ class _OpTimer(TorchFunctionMode):
         # Shapes that depend on the data, as after a detector's proposals, may not be the traced ones.
         if key not in self._seconds and shapes == [tensor.shape for tensor in tensors_in((args, kwargs, outputs))]:
             written = {id(tensor) for tensor in outputs}  # repeating an in-place op must not change the forward
-            args, kwargs = tree_map_only(Tensor, lambda t: t.clone() if id(t) in written else t, (args, kwargs or {}))
+            args, kwargs = tree_map_only(Tensor, lambda t: t.clone() if id(t) in written else t, (args, kwargs))
             self._seconds[key] = op_seconds(partial(func, *args, **kwargs), self._device)
         return output
 

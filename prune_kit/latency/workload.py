@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from prune_kit.compat.pytorch import tree_leaves, view_base, write_count
 from prune_kit.graph.call import op_name
 from prune_kit.graph.channels import Ids, Labels
-from prune_kit.graph.groups import FIXED, Graph
+from prune_kit.graph.groups import FIXED, Graph, units_by_id
 from prune_kit.graph.layer_rules import WEIGHTED_OPS
 from prune_kit.graph.tracer import Tracer
 from prune_kit.model.example import Example
@@ -69,10 +69,10 @@ class _Recorder(Tracer):
         self.seen: list[_Seen] = []
         self._calls: Counter[str] = Counter()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs, name, macs = list(tensors_in((args, kwargs))), op_name(func), self.macs
         versions = [write_count(tensor) for tensor in inputs]
-        output = super().__torch_function__(func, types, args, kwargs)
+        output = super().handle(func, args, kwargs)
         outputs = list(tensors_in(output))
         if not outputs:
             return output
@@ -112,12 +112,7 @@ class Workload:
     def __init__(self, model: nn.Module, example: Example, graph: Graph) -> None:
         recorder = _Recorder(model)
         recorder.run(example.run, count_macs=True)
-        channels = recorder.channels
-        root, unit_of = channels.roots(), np.full(channels.count, FIXED)
-        for (name, axis), units in graph.units_on.items():
-            if name in channels.owned:
-                unit_of[root[channels.owned[name][axis]]] = units
-        group_of = np.append(graph.group_of_unit, FIXED)[unit_of[root]] + 1
+        group_of = np.append(graph.group_of_unit, FIXED)[units_by_id(graph, recorder.channels)] + 1
         # A width is its count of fixed positions, then of positions in each group.
         widths = {(1, *[0] * len(graph.groups)): NO_WIDTH}
 

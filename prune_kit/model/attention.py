@@ -150,8 +150,8 @@ def _attend(
     if need_weights:
         logits = (q * q.shape[3] ** -0.5) @ k.transpose(2, 3)
         each = F.dropout((logits if bias is None else logits + bias).softmax(3), dropout)
-        mixed, each = each @ v, each.mean(1) if average else each
-        shares = each if batched else each[0]
+        mixed, each = each @ v, each if batched else each[0]
+        shares = each.mean(-3) if average else each
     else:
         mixed = F.scaled_dot_product_attention(q, k, v, bias, dropout, is_causal)
     mixed = mixed.transpose(1, 2).flatten(2)

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
 from prune_kit.compat.fsdp import all_rows, is_sharded, local
-from prune_kit.compat.pytorch import Conv, own_children, own_parameters, pre_hooks
-from prune_kit.compat.weight_norm import WeightNormStep
-from prune_kit.model.naming import is_within, layer_name, named_modules, plain_name
+from prune_kit.compat.pytorch import Conv, WeightNormStep, own_children, own_parameters, pre_hooks
+from prune_kit.model.naming import is_within, layer_name, named_modules
 from prune_kit.ops import FilterSums, filter_l1
+
+
+class Magnitude(NamedTuple):
+    """Under weight norm: the tensor with the norm of each slice along `axis`, which is -1 for one norm in all."""
+
+    name: str
+    axis: int
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Layer:
     shape: tuple[int, ...]
     groups: int = 1
     transposed: bool = False
+    magnitude: Magnitude | None = None
 
     @property
     def name(self) -> str:
@@ -32,6 +40,19 @@ class Layer:
     @property
     def pairs(self) -> int:
         return self.shape[0] * self.shape[1]
+
+    @property
+    def flipped(self) -> bool:
+        """Whether it is a matrix that is stored as [inputs, outputs]."""
+        return self.transposed and len(self.shape) == 2
+
+    @property
+    def input_axis(self) -> int:
+        return int(not self.transposed)
+
+    def outputs_first(self, values: Tensor) -> Tensor:
+        """A view of a tensor that is shaped like the weight. Applied again, it gives the weight's shape back."""
+        return values.T if self.flipped else values
 
 
 def stored_weight(module: nn.Module) -> Tensor | None:
@@ -47,7 +68,6 @@ def stored_weight(module: nn.Module) -> Tensor | None:
 
 def find_layers(model: nn.Module, outside: Sequence[str]) -> tuple[list[Layer], list[str]]:
     """Each weight of PyTorch's own layers once, and the layers that have none to mask because they compute theirs."""
-    names = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
     layers: dict[int, Layer] = {}
     computed: list[str] = []
     for name, module in named_modules(model).items():
@@ -63,8 +83,16 @@ def find_layers(model: nn.Module, outside: Sequence[str]) -> tuple[list[Layer], 
                 weights = [stored]
         grouping = (module.groups, module.transposed) if isinstance(module, Conv) else (1, False)
         for weight in weights:
-            layers.setdefault(id(weight), Layer(names[id(weight)], tuple(weight.shape), *grouping))
+            key = next(key for key, own in module.named_parameters(name) if own is weight)
+            layers.setdefault(id(weight), Layer(key, tuple(weight.shape), *grouping, _magnitude(module, name, key)))
     return list(layers.values()), computed
+
+
+def _magnitude(module: nn.Module, prefix: str, weight: str) -> Magnitude | None:
+    name = re.sub("original1$", "original0", re.sub("_v$", "_g", weight))
+    if name == weight or (values := dict(module.named_parameters(prefix)).get(name)) is None:
+        return None
+    return Magnitude(name, next((axis for axis, size in enumerate(values.shape) if size > 1), -1))
 
 
 def pair_sums(values: Sequence[Tensor], *, signed: bool = False) -> FilterSums:

@@ -58,17 +58,22 @@ def analyse(model: nn.Module, example: Example, ignored: Collection[str]) -> Cha
     if culprits:
         graph = build_graph(channels)
 
-    notes = {
-        name: COMPUTED
-        if weight is None
-        else NEVER_RUNS
-        if name in unreached
-        else "it is used by an op that no rule covers"
+    whole = [
+        Protected(name, (name,), _widths(layers[name])[1], _why_no_layer(tracer, weight), tracer.module_macs[name])
         for name, weight in weights.items()
         if weight not in channels.weights
-    }
-    whole = [Protected(name, (name,), _widths(layers[name])[1], reason) for name, reason in notes.items()]
+    ]
     return ChannelAnalysis(graph, tracer.macs, graph.protected + whole, training)
+
+
+def _why_no_layer(tracer: Tracer, weight: str | None) -> str:
+    """The first op that stood between the weight and its layer, if one did."""
+    if weight is None:
+        return COMPUTED
+    if (labels := tracer.channels.owned.get(weight)) is None:
+        return NEVER_RUNS
+    own = set(map(id, labels.values()))
+    return next((reason for ids, reason in tracer.channels.protections if id(ids) in own), COMPUTED)
 
 
 def _weight_name(tracer: Tracer, layer: nn.Module) -> str | None:

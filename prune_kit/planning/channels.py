@@ -15,8 +15,8 @@ from prune_kit.graph.groups import FIXED
 from prune_kit.graph.reasons import remedy_for
 from prune_kit.importance.criteria import Criterion, Lamp
 from prune_kit.importance.inputs import ScoringInputs
+from prune_kit.importance.normed import with_magnitudes
 from prune_kit.importance.units import UnitScorer
-from prune_kit.model.layers import Layer
 from prune_kit.model.naming import layer_name
 from prune_kit.options import Options
 from prune_kit.planning.allocation import Allocator
@@ -47,11 +47,7 @@ class ChannelPruning(Strategy):
         if not any(group.dimension in options.dimensions for group in graph.groups):
             wanted = "channels" if "channels" in options.dimensions else "heads"
             raise ValueError(f"The model has no {wanted} that can be pruned.{self._obstacles()}")
-        self.layers = [
-            Layer(name, graph.shapes[name], use.groups, use.transposed)
-            for name, use in graph.weights.items()
-            if (name, 0) in graph.units_on or (name, 1) in graph.units_on
-        ]
+        self.layers = [graph.layer(name) for name in graph.weights if {(name, 0), (name, 1)} & graph.units_on.keys()]
         parameters = parameter_counts(model, example.outside)
         self._macs = mac_cost(graph)
         self._params = TensorCost(graph, sum(parameters.values()), parameters)
@@ -98,8 +94,8 @@ class ChannelPruning(Strategy):
             kept = self._even_cut(steps)
             free = kept > self._fine_steps.minimum
             level = np.median((kept / sizes)[free]) if free.any() else 1.0
-            uneven = free & (np.abs(np.log(kept / sizes / level)) > math.log(EVEN_WITHIN))
-            coarse = (steps.strides > 1) & (steps.strides > (EVEN_WITHIN - 1) * level * sizes)
+            uneven = free & (steps.strides > 1) & (np.abs(np.log(kept / sizes / level)) > math.log(EVEN_WITHIN))
+            coarse = (steps.strides > 1) & (steps.strides > (EVEN_WITHIN - 1) / 2 * level * sizes)
             if not (uneven.any() and coarse.any()):
                 return steps
             roundings[coarse & uneven if (coarse & uneven).any() else coarse] //= 2
@@ -119,6 +115,7 @@ class ChannelPruning(Strategy):
         return self._scorer.reduce(values)
 
     def _scores(self, criterion: Criterion, inputs: ScoringInputs) -> np.ndarray:
+        inputs = inputs if criterion.needs_gradients else with_magnitudes(inputs, self.layers)
         return criterion.of_units(self._scorer, inputs, self._scorer.l1(inputs), self.keep)
 
     def removal_order(self, criterion: Criterion, inputs: ScoringInputs) -> np.ndarray:

@@ -11,18 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import divide_each_
-from prune_kit.graph.reasons import COMPUTED
-from prune_kit.graph.tracer import trace
+from prune_kit.graph.reasons import COMPUTED, remedy_for
+from prune_kit.graph.tracer import Tracer, trace
 from prune_kit.importance.criteria import Criterion
 from prune_kit.importance.inputs import ScoringInputs
+from prune_kit.importance.normed import with_magnitudes
 from prune_kit.importance.weights import ABOVE_ZERO, WeightScorer
-from prune_kit.model.example import Example
 from prune_kit.model.layers import Layer, find_layers
+from prune_kit.model.naming import is_within, named_tensors
 from prune_kit.options import Options
 from prune_kit.planning.analysis import Analysis
 from prune_kit.planning.costs import parameter_counts
 from prune_kit.planning.strategy import Strategy
 from prune_kit.planning.thresholds import lower_two_of_four, lowest
+
+UNCONVERTIBLE = "the 2:4 kernels of torch.sparse need both sides of a matrix to be multiples of 16"
 
 
 class WeightPruning(Strategy):
@@ -30,7 +33,12 @@ class WeightPruning(Strategy):
         model, example, ignored = analysis.model, analysis.example, analysis.ignored
         self._options = options
         self.scores_pairs = options.granularity == "kernel"
-        self._choose_layers(model, example, ignored, limits)
+        self._dense_macs, (layers, computed) = 0, find_layers(model, example.outside)
+        macs: dict[str, int] = {}
+        if example.args or example.kwargs:
+            tracer = trace(model, example)
+            self._dense_macs, macs = tracer.macs, _add_traced_layers(layers, model, tracer)
+        self._choose_layers(layers, computed, ignored, limits)
         self.masked = [layer.weight for layer in self.layers]
         self._shapes = [
             (*layer.shape[:2], *[1] * (len(layer.shape) - 2)) if self.scores_pairs else layer.shape
@@ -41,31 +49,32 @@ class WeightPruning(Strategy):
         lengths = np.array(self._lengths)
         self._entry_weights = np.array([math.prod(layer.shape) for layer in self.layers]) // lengths
         self._removed = np.zeros_like(lengths)
+        # Weight norm divides by the norm of each slice along an axis, so each of those keeps its best entry.
+        self._normed = {
+            index: layer.magnitude.axis
+            for index, layer in enumerate(self.layers)
+            if layer.magnitude and layer.magnitude.axis >= 0
+        }
+        fewest = np.full_like(lengths, options.min_channels)
+        for index, axis in self._normed.items():
+            fewest[index] = max(fewest[index], self._shapes[index][axis])
         limit = np.array([limits.get(layer.weight, 1.0) for layer in self.layers])
-        self._most = np.minimum(np.floor(lengths * limit + 1e-9).astype(np.int64), lengths - options.min_channels).clip(
-            0
-        )
+        self._most = np.minimum(np.floor(lengths * limit + 1e-9).astype(np.int64), lengths - fewest).clip(0)
         if options.granularity == "2:4":
             self._most = lengths // 2
 
         self._dense_params = sum(parameter_counts(model, example.outside).values())
-        self._dense_macs, self._entry_macs = 0, np.zeros(len(lengths))
-        if example.args or example.kwargs:
-            tracer = trace(model, example)
-            uses = tracer.channels.weights
-            self._dense_macs = tracer.macs
-            self._entry_macs = np.array([uses[name].macs if name in uses else 0 for name in self.masked]) / lengths
+        self._entry_macs = np.array([macs.get(name, 0) for name in self.masked]) / lengths
         self._worth = self._entry_macs if options.keep_macs else self._entry_weights
         self._goal = self._check_reach()
         self._keep = torch.ones(sum(self._lengths), dtype=torch.bool)
         self._views = self._split(self._keep)
 
     def _choose_layers(
-        self, model: nn.Module, example: Example, ignored: set[str], limits: Mapping[str, float]
+        self, layers: list[Layer], computed: list[str], ignored: set[str], limits: Mapping[str, float]
     ) -> None:
-        layers, computed = find_layers(model, example.outside)
         reasons = dict.fromkeys(computed, COMPUTED)
-        self._widths = {layer.name: layer.shape[0] for layer in layers}
+        self._widths = {layer.name: layer.shape[layer.flipped] for layer in layers}
         if self.scores_pairs:
             layers = [layer for layer in layers if len(layer.shape) > 2]
         for layer in layers:
@@ -100,11 +109,18 @@ class WeightPruning(Strategy):
 
     def _scores(self, criterion: Criterion, inputs: ScoringInputs, across_layers: bool) -> Tensor:
         """A new float32 tensor: above zero for the entries still kept, zero for the others."""
+        inputs = inputs if criterion.needs_gradients else with_magnitudes(inputs, self.layers)
         scores = criterion.of_weights(self._scorer, inputs, self._scorer.l1(inputs))
         if across_layers and criterion.grows_with_size and len(set(self._entry_weights)) > 1:
             # By the mean, or a 1×1 kernel would always go before a 3×3.
             divide_each_(scores.split(self._lengths), self._entry_weights.tolist())
-        return scores.clamp_min_(ABOVE_ZERO).mul_(self._keep)
+        scores.clamp_min_(ABOVE_ZERO).mul_(self._keep)
+        parts = self._split(scores) if self._normed else []
+        for index, axis in self._normed.items():
+            slices = parts[index].movedim(axis, 0)
+            best = torch.unravel_index(slices.flatten(1).argmax(1), slices.shape[1:])
+            slices[(torch.arange(len(slices), device=scores.device), *best)] = math.inf
+        return scores
 
     def select(self, progress: float, criterion: Criterion, inputs: ScoringInputs) -> None:
         options = self._options
@@ -115,7 +131,7 @@ class WeightPruning(Strategy):
         # Sparsity is rounded, as in torch.nn.utils.prune. A budget is met from below.
         to_whole = round if options.sparsity is not None else math.ceil
         if options.granularity == "2:4":
-            drop = torch.cat([self._two_of_four(part, progress) for part in self._split(scores)])
+            drop = torch.cat([self._two_of_four(*pair, progress) for pair in zip(self.layers, self._split(scores))])
         elif across_layers:
             drop = self._lowest_overall(scores, to_whole(progress * self._goal))
         else:
@@ -147,8 +163,8 @@ class WeightPruning(Strategy):
             amount = min(amount, math.floor(self._worth @ np.maximum(self._most, self._removed)))
 
     @staticmethod
-    def _two_of_four(scores: Tensor, progress: float) -> Tensor:
-        doomed = lower_two_of_four(scores).flatten()
+    def _two_of_four(layer: Layer, scores: Tensor, progress: float) -> Tensor:
+        doomed = layer.outputs_first(lower_two_of_four(layer.outputs_first(scores))).flatten()
         if progress >= 1:
             return doomed
         return lowest(scores.flatten().masked_fill(~doomed, math.inf), round(progress * len(doomed) / 2))
@@ -185,10 +201,24 @@ class WeightPruning(Strategy):
             for layer, gone, size in zip(self.layers, self._removed, self._lengths)
         ]
         protected = [
-            {"name": name, "layers": [name], "width": self._widths.get(name, 0), "reason": reason}
+            {
+                "name": name,
+                "layers": [name],
+                "width": self._widths.get(name, 0),
+                "reason": reason,
+                "remedy": remedy_for(reason),
+            }
             for name, reason in self._reasons.items()
         ]
-        return {"groups": [], "layers": layers, "protected": protected}
+        details = {"groups": [], "layers": layers, "protected": protected}
+        if self._options.granularity == "2:4":
+            matrices = [layer for layer in self.layers if len(layer.shape) == 2]
+            details["unconvertible"] = [
+                {"name": layer.name, "shape": list(layer.shape), "reason": UNCONVERTIBLE}
+                for layer in matrices
+                if any(side % 16 for side in layer.shape)
+            ]
+        return details
 
     def state_dict(self) -> dict[str, Any]:
         """Eight entries a byte."""
@@ -209,9 +239,20 @@ class WeightPruning(Strategy):
         self._count()
 
 
+def _add_traced_layers(layers: list[Layer], model: nn.Module, tracer: Tracer) -> dict[str, int]:
+    """Add the parameters that some op uses as its weight, whatever their module. Returns the MACs of each layer."""
+    tensors, channels, macs = named_tensors(model), tracer.channels, {}
+    known = {id(tensors[layer.weight]): layer.weight for layer in layers}
+    for name, use in channels.weights.items():
+        if id(tensors[name]) not in known and name in channels.parameters and not is_within(name, tracer.outside):
+            layers.append(Layer(name, channels.shapes[name], use.groups, use.transposed, channels.magnitudes.get(name)))
+        macs[known.get(id(tensors[name]), name)] = use.macs
+    return macs
+
+
 def _unfit_for_2_4(layer: Layer, limit: float) -> str | None:
-    if layer.transposed:
+    if layer.transposed and not layer.flipped:
         return "sparse tensor cores don't run transposed convolutions"
-    if layer.shape[1] % 4:
-        return f"its input channels per group ({layer.shape[1]}) are no multiple of 4"
+    if (inputs := layer.shape[layer.input_axis]) % 4:
+        return f"its input channels per group ({inputs}) are no multiple of 4"
     return "`max_sparsity` allows it less than half" if limit < 0.5 else None

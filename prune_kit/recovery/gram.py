@@ -19,7 +19,8 @@ ENOUGH_SAMPLES, ENOUGH_ROWS = 256, 256
 
 
 def has_gram(layer: Layer) -> bool:
-    return not layer.transposed and math.prod(layer.shape[1:]) <= MOST_INPUTS
+    inputs = layer.shape[0] if layer.flipped else math.prod(layer.shape[1:])
+    return (layer.flipped or not layer.transposed) and inputs <= MOST_INPUTS
 
 
 class Gram:

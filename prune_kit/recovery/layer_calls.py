@@ -1,4 +1,4 @@
-"""Watching what goes into and comes out of a model's conv and linear ops."""
+"""Watching what goes into and comes out of a model's convs and matrix products."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from prune_kit.graph.call import op_name
 from prune_kit.graph.layer_rules import CONVS
 from prune_kit.graph.opening import OpenMode
 from prune_kit.model.example import Example
+from prune_kit.model.layers import Layer
 from prune_kit.model.naming import named_tensors
 from prune_kit.ops import im2col
 from prune_kit.recovery.batches import blaming_the_batch
 
 CHUNK_VALUES = 2**25  # patches in memory at a time: 128 MiB
 CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+PRODUCTS = {"matmul": 2, "mm": 2, "addmm": 3}  # their arguments, of which the last is an [inputs, outputs] weight
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class LayerCall:
 
     @classmethod
     def of(cls, weight: str, op: Callable[..., Tensor], args: Any, kwargs: Any, output: Tensor) -> LayerCall:
+        if op_name(op) in PRODUCTS:  # as the linear layer that it is
+            *bias, source, matrix = args
+            return cls(weight, F.linear, {"input": source, "weight": matrix.T, "bias": next(iter(bias), None)}, output)
         return cls(weight, op, dict(zip(CONV_ARGUMENTS, args)) | (kwargs or {}), output)
 
     def with_weight(self, weight: Tensor, bias: Tensor) -> Tensor:
@@ -88,16 +93,27 @@ def weight_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     """The weight of a call of the op `name`, or None unless that is an op that `LayerCall` can describe."""
     if name in CONVS or name == "linear":
         return args[1] if len(args) > 1 else kwargs["weight"]
-    return None
+    return args[-1] if len(args) == PRODUCTS.get(name) and not kwargs else None
+
+
+def bias_argument(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if name in PRODUCTS:
+        return args[0] if name == "addmm" else None
+    return args[2] if len(args) > 2 else kwargs.get("bias")
+
+
+def uses_as_stored(name: str, layer: Layer) -> bool:
+    """A tied weight may also run the other way round, and those calls say nothing about the layer."""
+    return layer.flipped if name in PRODUCTS else not layer.transposed
 
 
 class LayerWatcher(OpenMode):
-    """Calls a watcher with each run of the named weights of `model`. A tensor that it returns replaces the output."""
+    """Calls a watcher with each run of these layers of `model`. A tensor that it returns replaces the output."""
 
-    def __init__(self, model: nn.Module, weights: Iterable[str]) -> None:
+    def __init__(self, model: nn.Module, layers: Iterable[Layer]) -> None:
         super().__init__()
         tensors = named_tensors(model)
-        self._model, self._names = model, {id(tensors[name]): name for name in weights}
+        self._model, self._layers = model, {id(tensors[layer.weight]): layer for layer in layers}
 
     def run(self, call: Example, watcher: Callable[[LayerCall], Tensor | None], *, gradients: bool = False) -> Any:
         self._watcher = watcher
@@ -111,8 +127,8 @@ class LayerWatcher(OpenMode):
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         output = func(*args, **kwargs)
-        name = self._names.get(id(weight_argument(op_name(func), args, kwargs)))
-        if name is None or not output.numel():
+        layer = self._layers.get(id(weight_argument(op_name(func), args, kwargs)))
+        if layer is None or not uses_as_stored(op_name(func), layer) or not output.numel():
             return output
-        changed = self._watcher(LayerCall.of(name, func, args, kwargs, output))
+        changed = self._watcher(LayerCall.of(layer.weight, func, args, kwargs, output))
         return output if changed is None else changed

@@ -15,7 +15,7 @@ from prune_kit.model.layers import Layer
 from prune_kit.model.naming import named_tensors
 from prune_kit.recovery.batches import Batches, blaming_the_batch
 from prune_kit.recovery.gram import Gram, has_gram
-from prune_kit.recovery.layer_calls import LayerCall, weight_argument
+from prune_kit.recovery.layer_calls import LayerCall, bias_argument, uses_as_stored, weight_argument
 from prune_kit.recovery.reading import samples_in
 from prune_kit.recovery.replay import DENSE, PRUNED, Replay
 from prune_kit.recovery.solver import solve
@@ -41,7 +41,7 @@ def refit(
     for name, mask in masks:
         if name in free:
             free[name] &= mask
-    by_name, sweep = {layer.weight: layer for layer in layers}, _Sweep(batches, dense, pruned)
+    by_name, sweep = {layer.weight: layer for layer in layers}, _Sweep(batches, dense, pruned, layers)
     order = [name for name in sweep.uses(0) if name in free]
     for name in tqdm(order, desc="Refitting", unit="layer", leave=False, delay=2, disable=None):
         if free[name].any():
@@ -51,8 +51,9 @@ def refit(
 class _Sweep:
     """Batches go through the layers together, each op once. More join as the activations shrink and leave room."""
 
-    def __init__(self, batches: Batches, dense: nn.Module, pruned: nn.Module) -> None:
+    def __init__(self, batches: Batches, dense: nn.Module, pruned: nn.Module, layers: Sequence[Layer]) -> None:
         self._calls, self._dense = batches.fitted, dense
+        self._layers = {layer.weight: layer for layer in layers}
         self._tensors = named_tensors(dense), named_tensors(pruned)
         self._replays: list[tuple[Replay, dict[str, list[int]]]] = []
 
@@ -63,7 +64,8 @@ class _Sweep:
                 tape, uses = Tape(self._dense, self._calls[batch]), defaultdict(list)
             for index, step in enumerate(tape.steps):
                 weight = weight_argument(step.name, step.args, step.kwargs)
-                if isinstance(weight, Stored) and step.outputs[0].bytes:
+                layer = self._layers.get(weight.name) if isinstance(weight, Stored) else None
+                if layer and uses_as_stored(step.name, layer) and step.outputs[0].bytes:
                     uses[weight.name].append(index)
             self._replays.append((Replay(tape, self._calls[batch], self._dense, self._tensors), dict(uses)))
         return self._replays[batch][1]
@@ -91,7 +93,7 @@ class _Sweep:
 
 
 def _refit_layer(sweep: _Sweep, layer: Layer, free: Tensor, tensors: Mapping[str, Tensor]) -> None:
-    weight = tensors[layer.weight]
+    weight, free = layer.outputs_first(tensors[layer.weight]), layer.outputs_first(free)
     # Leave out the rows and input channels that are gone, where groups allow.
     rows, channels = torch.arange(len(weight), device=weight.device), None
     if layer.groups == 1:
@@ -124,7 +126,8 @@ def _refit_layer(sweep: _Sweep, layer: Layer, free: Tensor, tensors: Mapping[str
 
 def _offset(tape: Tape, step: OpCall, call: LayerCall, tensors: Mapping[str, Tensor]) -> tuple[Tensor, int] | None:
     """What can shift the layer's outputs, and its sign: a bias, or the mean of a norm that is their only reader."""
-    if isinstance(bias := step.argument(2, "bias"), Stored):
+    bias = bias_argument(step.name, step.args, step.kwargs)
+    if isinstance(bias, Stored) and tensors[bias.name].shape == call.arguments["weight"].shape[:1]:
         return tensors[bias.name], 1
     reader = _only_reader(tape, step.outputs[0])
     if reader and reader.name == "batch_norm" and call.output.ndim == call.arguments["weight"].ndim:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from prune_kit.graph.call import op_name
 from prune_kit.graph.channels import FIXED, Ids, Labels
 from prune_kit.graph.groups import Graph, Group, units_by_id
 from prune_kit.graph.opening import OpenMode
-from prune_kit.graph.tracer import SIZED_OPS, Step, Tracer, numbers_in
+from prune_kit.graph.tracer import MEASURING_OPS, SIZED_OPS, Step, Tracer, numbers_in
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.surgery.equivalence import shrink_fault
@@ -26,12 +27,13 @@ def rehearse(
     model: nn.Module, graph: Graph, tracer: Tracer, example: Example, training: list[Example]
 ) -> dict[Group, str]:
     """The groups that must stay whole, each with what goes wrong otherwise."""
-    # A different share for each group, so that code which needs two widths to be equal fails too.
-    random = np.random.default_rng(0)
-    dropped = {
-        group: random.choice(group.units, max(1, int(len(group.units) * random.uniform(0.3, 0.6))), replace=False)
-        for group in graph.groups
-    }
+    # Neighbours of one width lose different numbers, so that code which needs them to be equal fails too.
+    random, seen, dropped = np.random.default_rng(0), Counter[int](), {}
+    for group in graph.groups:
+        size = len(group.units)
+        counts = np.random.default_rng(size).permutation(np.arange(max(1, size // 4), size * 2 // 3 + 1))
+        dropped[group] = random.choice(group.units, counts[seen[size] % len(counts)], replace=False)
+        seen[size] += 1
 
     def without(groups: Iterable[Group]) -> np.ndarray:
         keep = np.ones(graph.sizes.sum(), dtype=bool)
@@ -52,13 +54,36 @@ def rehearse(
             pending.append(groups)
         elif len(groups) == 1:
             culprits[groups[0]] = fault
-        else:  # an assert, say, or a fault in training
+        else:  # a fault in training, say
             pending += [groups[len(groups) // 2 :], groups[: len(groups) // 2]]
     return culprits
 
 
+class _Width(int):
+    """A narrowed size. Compared with its dense value, as in an assert, it reports that and passes for equal."""
+
+    dense: int
+    report: Callable[[], None]
+
+    def __new__(cls, size: int, dense: int, report: Callable[[], None]) -> _Width:
+        width = super().__new__(cls, size)
+        width.dense, width.report = dense, report
+        return width
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is int and other == self.dense:
+            self.report()
+            return True
+        return int(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+
 class _Scout(OpenMode):
-    """Runs a narrowed model against its trace, and puts right each size or factor that is off, so as to go on.
+    """Runs a narrowed model against its trace, and puts right each size or check that is off, so as to go on.
 
     So one run finds all such places, where bisection would take a run or two for each.
     """
@@ -69,6 +94,9 @@ class _Scout(OpenMode):
         self._unit_of = units_by_id(graph, tracer.channels)
         self._stays = np.append(keep, True)[self._unit_of]
         self._measured = self._narrowed([*tracer.measured, *tracer.channels.sizes.values()])
+        self._by_sizes: dict[tuple[int, int], list[Ids]] = {}  # dense and narrowed
+        for ids in tracer.measured:
+            self._by_sizes.setdefault((len(ids), int(self._stays[ids].sum())), []).append(ids)
         self._calls: Counter[str] = Counter()
         self._found: dict[Group, str] = {}
 
@@ -93,9 +121,20 @@ class _Scout(OpenMode):
         if step and args and isinstance(args[0], Tensor) and args[0].shape == self._shape(*step.before):
             if name in SIZED_OPS:
                 return self._resize(step, func, args, kwargs)
+            if name in MEASURING_OPS:
+                return self._measure(step, args, kwargs)
             if numbers_in(args) != step.numbers:
                 self._blame(self._narrowed(step.after[1].values()) & self._measured, f"{step.place} scales by it")
         return func(*args, **kwargs)
+
+    def _measure(self, step: Step, args: Any, kwargs: dict[str, Any]) -> Any:
+        sizes, (dense, labels) = list(args[0].shape), step.before
+        for axis, ids in labels.items():
+            if sizes[axis] != dense[axis]:
+                fault = f"{step.place} compares it with {dense[axis]}"
+                sizes[axis] = _Width(sizes[axis], dense[axis], partial(self._blame, self._narrowed([ids]), fault))
+        asked = args[1] if len(args) > 1 else kwargs.get("dim")
+        return torch.Size(sizes) if asked is None else sizes[asked]
 
     def _resize(self, step: Step, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         wanted, labels = self._shape(*step.after), step.after[1]
@@ -105,10 +144,13 @@ class _Scout(OpenMode):
                 return output
         except RuntimeError:
             pass
-        given = args[-1] if isinstance(args[-1], tuple | list) else args[1:]
-        off = [labels[axis] for axis in labels if len(given) == len(wanted) and given[axis] not in (-1, wanted[axis])]
-        culprits = self._narrowed(off) or self._narrowed(labels.values())
-        self._blame(culprits, f"{step.place} asks for the shape {list(given)}, not {list(wanted)}")
+        given = [int(size) for size in (args[-1] if isinstance(args[-1], tuple | list) else args[1:])]
+        off = [axis for axis, size in enumerate(wanted) if len(given) == len(wanted) and given[axis] not in (-1, size)]
+        culprits = self._narrowed(labels[axis] for axis in off if axis in labels)
+        for axis in () if culprits else off:  # the size may be that of another tensor
+            culprits |= self._narrowed(self._by_sizes.get((step.after[0][axis], given[axis]), ()))
+        culprits = culprits or self._narrowed(labels.values())
+        self._blame(culprits, f"{step.place} asks for the shape {given}, not {list(wanted)}")
         return args[0].expand(wanted) if op_name(func) == "expand" else args[0].reshape(wanted)
 
     def _blame(self, groups: Iterable[Group], fault: str) -> None:

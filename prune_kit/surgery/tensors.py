@@ -37,47 +37,43 @@ def replace_tensors(model: nn.Module, replacements: Mapping[str, Tensor], groups
         if before[name] != tuple(values.shape):
             vars(module).setdefault(DENSE_SHAPES, {}).setdefault(attribute, before[name])
     modules = named_modules(model)
-    for name, count in groups.items():
-        vars(modules[name])["groups"] = count
     for name in replacements:
         # A parametrization keeps its tensors two modules below the layer.
-        layer = (
-            modules[name.partition("parametrizations.weight.")[0][:-1]] if "parametrizations.weight." in name else None
-        )
-        _update_sizes(*((layer, "weight") if layer else slots[name]), before[name])
+        owner, wrapped, _ = name.partition("parametrizations.weight.")
+        layer_name, tensor = owner[:-1] if wrapped else name.rpartition(".")[0], getattr(*slots[name])
+        if tensor.ndim > 1 and tensor is stored_weight(modules[layer_name]):
+            _update_layer(modules[layer_name], before[name], replacements[name].shape, groups.get(layer_name))
+        elif tensor.ndim == 1:
+            _update_norm(slots[name][0], before[name][0], len(tensor))
         invalidate_guards(slots[name][0])
-    changed = {slots[name][0] for name in replacements}
-    for module in modules.values():
-        if module in changed:
-            _update_module(module)
+    for module in dict.fromkeys(slots[name][0] for name in replacements):
+        _update_module(module)
     for module in modules.values():
         if isinstance(module, nn.TransformerEncoderLayer) and isinstance(module.self_attn, NarrowAttention):
             forgo_fused_encoder(module)
 
 
-def _update_sizes(module: nn.Module, attribute: str, before: tuple[int, ...]) -> None:
-    own, weight = vars(module), stored_weight(module)
-    if weight is not None and weight.ndim > 1:
-        if isinstance(module, nn.Linear):
-            module.out_features, module.in_features = weight.shape
-        elif isinstance(module, Conv):
-            sizes = (weight.shape[0], weight.shape[1] * module.groups)
-            module.out_channels, module.in_channels = sizes[::-1] if module.transposed else sizes
-        elif attribute == "weight" and own.get("out_channels") == before[0] and type(own.get("groups")) is int:
-            # A conv of another family, such as torchvision's deformable one.
-            if (
-                before[1] == weight.shape[1]
-                and before[0] != weight.shape[0]
-                and drops_whole_groups(before, own["groups"])
-            ):
-                own["groups"] = own["groups"] * weight.shape[0] // before[0]
-            own["out_channels"], own["in_channels"] = weight.shape[0], weight.shape[1] * own["groups"]
-    elif len(shape := getattr(module, attribute).shape) == 1:
-        if isinstance(module, nn.GroupNorm):
-            module.num_groups = module.num_groups * shape[0] // module.num_channels
-        for size in ("num_features", "num_parameters", "num_channels"):
-            if own.get(size) == before[0]:
-                setattr(module, size, shape[0])
+def _update_layer(module: nn.Module, before: tuple[int, ...], after: torch.Size, groups: int | None) -> None:
+    """Linear layers, and convs of any family, such as torchvision's deformable one."""
+    own = vars(module)
+    if isinstance(module, nn.Linear):
+        module.out_features, module.in_features = after
+    elif isinstance(module, Conv) or (own.get("out_channels") == before[0] and isinstance(own.get("groups"), int)):
+        transposed = own.get("transposed", False)
+        is_new = own["in_channels" if transposed else "out_channels"] == before[0]  # a module may have two names
+        if groups is None and is_new and drops_whole_groups(before, own["groups"]):
+            groups = own["groups"] * after[0] // before[0]
+        own["groups"] = groups or own["groups"]
+        sizes = (after[0], after[1] * own["groups"])
+        own["out_channels"], own["in_channels"] = sizes[::-1] if transposed else sizes
+
+
+def _update_norm(module: nn.Module, before: int, after: int) -> None:
+    if isinstance(module, nn.GroupNorm):
+        module.num_groups = module.num_groups * after // module.num_channels
+    for size in ("num_features", "num_parameters", "num_channels"):
+        if vars(module).get(size) == before:
+            setattr(module, size, after)
 
 
 def _update_module(module: nn.Module) -> None:

@@ -15,6 +15,11 @@ def test_base_classes():
     assert all(issubclass(kind, pytorch.BatchNorm) for kind in (nn.BatchNorm1d, nn.SyncBatchNorm))
 
 
+def test_weight_norm_has_its_own_parametrization():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    assert isinstance(layer.parametrizations.weight[0], pytorch.WeightNormStep)
+
+
 def test_trees():
     leaves, structure = pytorch.tree_flatten(tree := {"a": [1, (2.0,)]})
     assert leaves == pytorch.tree_leaves(tree) == [1, 2.0] and pytorch.tree_unflatten(leaves, structure) == tree

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import prune_kit
 from prune_kit import Pruner
 from prune_kit.model.example import Example
+from prune_kit.model.layers import find_layers
 from prune_kit.recovery import layer_calls as taps
 from prune_kit.recovery.gram import Gram
 from prune_kit.recovery.solver import solve
@@ -42,7 +43,7 @@ def batches(count=4, size=32):
 def test_patches_times_weights_give_the_layers_output(layer, shape, monkeypatch):
     monkeypatch.setattr(taps, "CHUNK_VALUES", 50)
     uses = []
-    taps.LayerWatcher(layer, ["weight"]).run(Example.of(torch.randn(shape)), uses.append)
+    taps.LayerWatcher(layer, find_layers(layer, ())[0]).run(Example.of(torch.randn(shape)), uses.append)
     patches = torch.cat(list(uses[0].patches()), 2)
     weight = layer.weight.detach().reshape(len(patches), -1, patches.shape[1])
     torch.testing.assert_close(weight @ patches, uses[0].as_rows(uses[0].output))

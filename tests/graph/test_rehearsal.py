@@ -1,0 +1,126 @@
+"""The trial shrink, even cuts, and what a refusal says."""
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+import prune_kit
+from tests.engine.helpers import Net, block, conv, macs
+from tests.graph.helpers import halved
+
+X = torch.randn(1, 3, 4, 4)
+
+
+class ConvCounter(TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.calls += func is torch.conv2d
+        return func(*args, **(kwargs or {}))
+
+
+def asserting(x):
+    assert x.shape[1] == 8
+    return x
+
+
+PINS = {"size": lambda x: x.view(-1, 8, 4, 4), "factor": lambda x: x * (8 / x.shape[1]), "assert": asserting}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("pin", PINS)
+def test_ten_times_as_many_hard_coded_widths_take_about_ten_times_the_work(pin, nested):
+    def flat(net, x):
+        for pinned, free in net.pairs:
+            x = free(PINS[pin](pinned(x)))
+        return x
+
+    def calls(depth):
+        pairs = nn.ModuleList(nn.Sequential(conv(8, 8, 1), conv(8, 8, 1)) for _ in range(depth))
+        blocks = (
+            [Net(flat, pairs=pairs[index : index + 1]) for index in range(depth)]
+            if nested
+            else [Net(flat, pairs=pairs)]
+        )
+        with ConvCounter() as counter:
+            pruner = prune_kit.Pruner(nn.Sequential(conv(3, 8), *blocks, conv(8, 2)), X, sparsity=0.5)
+        assert (len(pruner.protected), len(pruner.summary()["groups"])) == (depth + 1, depth + 1)
+        return counter.calls
+
+    assert calls(20) < 12 * calls(2)
+
+
+def test_a_size_from_another_tensor_pins_both():
+    def forward(net, x):
+        x = net.a(x)
+        return net.out(net.c(net.b(x).view(x.shape)))
+
+    model = Net(forward, a=conv(3, 16), b=conv(16, 16), c=conv(16, 16), out=conv(16, 2))
+    pruner, _ = halved(model, 3, 4, 4, pinned=True)
+    assert all("view in the top-level forward" in pruner.protected[name] for name in "ab")
+
+
+@pytest.mark.parametrize("example", [torch.zeros(1, 3, 4, 4), torch.full((1, 3, 4, 4), torch.nan)], ids=["0", "NaN"])
+def test_a_blank_example_hides_nothing(example):
+    scaled = Net(lambda net, x: x * x.shape[1] ** -0.5)
+    model = nn.Sequential(conv(3, 16, bias=False), scaled, conv(16, 16, bias=False), conv(16, 2, bias=False))
+    assert "depends on this width" in prune_kit.Pruner(model, example, sparsity=0.5).protected["0"]
+
+
+def test_a_scale_that_starts_at_zero_hides_nothing():
+    def forward(net, x):
+        hidden = net.a(x) * net.gain
+        return net.out(net.b(hidden / hidden.shape[1]))
+
+    model = Net(forward, a=conv(3, 16), b=conv(16, 16), out=conv(16, 2), gain=nn.Parameter(torch.zeros(16, 1, 1)))
+    assert "depends on this width" in prune_kit.Pruner(model, X, sparsity=0.5).protected["a"]
+    assert not model.gain.any()
+
+
+def test_autocast_changes_no_verdict(device):
+    model = nn.Sequential(conv(3, 64), conv(64, 64), conv(64, 64), conv(64, 2)).to(device)
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        pruner = prune_kit.Pruner(model, X, sparsity=0.5)
+        pruner.step(1.0)
+        assert [layer.out_channels for layer in pruner.shrink()] == [32, 32, 32, 2]
+
+
+def test_a_layer_that_never_ran_keeps_its_inputs():
+    model = Net(
+        lambda net, x: net.out(net.b(net.a(x))), a=conv(3, 12), b=conv(12, 16), out=conv(16, 2), late=conv(12, 2)
+    )
+    pruner, small = halved(model, 3, 4, 4)
+    assert "late never ran" in pruner.protected["a"]
+    assert small.late(small.a(X)).shape == (1, 2, 4, 4)
+
+
+@pytest.mark.parametrize("budget", [0.6, 0.45, 0.3, 0.2])
+def test_an_even_cut_is_even_and_lands(budget):
+    widths = [3, 24, 48, 40, 128]
+    model = nn.Sequential(*map(block, widths[:-2], widths[1:]), block(40, 128, 1, stride=4), conv(128, 2, 1)).eval()
+    pruner = prune_kit.Pruner(model, X, keep_macs=budget)
+    pruner.step(1.0)
+    shares = [group["kept"] / group["width"] for group in pruner.summary()["groups"]]
+    assert max(shares) / min(shares) < 1.45
+    assert budget - 0.02 <= macs(pruner.shrink(), X) / macs(model, X) <= budget
+
+
+def test_a_refusal_starts_with_the_costliest_width_its_op_and_a_remedy():
+    cheap = [layer for _ in range(8) for layer in (conv(3, 3, 1), nn.Softmax(1))]
+    spectrum = Net(lambda net, x: torch.fft.fft(x, dim=1).real)
+    model = nn.Sequential(*cheap, conv(3, 64), spectrum, conv(64, 3, 1), nn.Softmax(1), conv(3, 4, 1), conv(4, 2, 1))
+    with pytest.raises(ValueError, match="out of reach") as error:
+        prune_kit.Pruner(model, X, keep_macs=0.5)
+    first, second = str(error.value).splitlines()[1:3]
+    assert first.startswith("  16 (in layers with 86% of the MACs): fft_fft in 17") and "register_rule" in first
+    assert "and 8 more" in second and "softmax" in second
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_that_is_prepared_for_quantisation_is_told_to_prune_first():
+    quantization = pytest.importorskip("torch.ao.quantization")
+    model = nn.Sequential(conv(3, 16), nn.ReLU(), conv(16, 2))
+    model.qconfig = quantization.get_default_qat_qconfig()
+    with pytest.raises(ValueError, match="prune first, then prepare"):
+        prune_kit.Pruner(quantization.prepare_qat(model), X, keep_macs=0.5)
