@@ -13,7 +13,7 @@ import numpy as np
 
 from prune_kit.graph.attributes import Attribute, following_attributes
 from prune_kit.graph.channels import FIXED, Channels, Ids, Term, WeightUse
-from prune_kit.graph.reasons import ALL_TOGETHER, UNREAD
+from prune_kit.graph.reasons import ALL_TOGETHER, FIXED_WIDTH, UNREAD
 from prune_kit.model.layers import Layer, Magnitude
 from prune_kit.model.naming import layer_name
 
@@ -100,6 +100,8 @@ def _signatures(channels: Channels, root: Ids) -> np.ndarray:
 def _reasons(channels: Channels, root: Ids, is_head: np.ndarray) -> tuple[list[str], Ids]:
     """Why each root stays, as an index into the list, or FIXED for one that may go."""
     protections = channels.protections + [(ids[~is_head[ids]], reason) for ids, reason in channels.unless_heads]
+    # A fixed width is often just the result of some other op, whose own reason says more.
+    protections.sort(key=lambda protection: protection[1].endswith(FIXED_WIDTH))
     number = {reason: index for index, reason in enumerate(dict.fromkeys([UNREAD, *(why for _, why in protections)]))}
     reason_of = np.full(channels.count, number[UNREAD])
     for name, use in channels.weights.items():

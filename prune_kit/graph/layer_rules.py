@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prune_kit.graph.call import Call, channels_off, register_rule, stands_for, tie_blocks, tie_runs
 from prune_kit.graph.channels import Ids
-from prune_kit.graph.reasons import COMPUTES_WEIGHT, STATISTICS
+from prune_kit.graph.reasons import COMPUTES_WEIGHT, SLICES, STATISTICS
 from prune_kit.model.layers import Magnitude
 
 # With this many groups, dropping whole ones is fine-grained enough, and keeps the group width that was designed.
@@ -122,6 +122,15 @@ def weight_norm(call: Call) -> None:
         call.ledger.biases.add(names[magnitude])
         call.emit(labels)
         stands_for(call, direction)
+
+
+@register_rule("embedding")
+def embedding(call: Call) -> None:
+    """A table is no layer. It is cut with the channels that it is added to, as a table of position biases is."""
+    labels = channels_off(call, call.argument(1, "weight"), [0], SLICES)
+    if call.argument(3, "max_norm") is not None:
+        call.protect(labels.get(1), STATISTICS)
+    call.emit({call.output.ndim - 1: labels[1]} if labels else {})
 
 
 @register_rule("prelu")

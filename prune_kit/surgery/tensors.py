@@ -54,10 +54,12 @@ def replace_tensors(model: nn.Module, replacements: Mapping[str, Tensor], groups
 
 
 def _update_layer(module: nn.Module, before: tuple[int, ...], after: torch.Size, groups: int | None) -> None:
-    """Linear layers, and convs of any family, such as torchvision's deformable one."""
+    """Linear layers, embeddings, and convs of any family, such as torchvision's deformable one."""
     own = vars(module)
     if isinstance(module, nn.Linear):
         module.out_features, module.in_features = after
+    elif isinstance(module, nn.Embedding):
+        module.num_embeddings, module.embedding_dim = after
     elif isinstance(module, Conv) or (own.get("out_channels") == before[0] and isinstance(own.get("groups"), int)):
         transposed = own.get("transposed", False)
         is_new = own["in_channels" if transposed else "out_channels"] == before[0]  # a module may have two names

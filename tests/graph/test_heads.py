@@ -52,7 +52,7 @@ def heads_in_the_batch(net, x):
 def position_table(net, x):
     q, k, v = net.qkv(x).view(len(x), TOKENS, 3, net.heads, -1).permute(2, 0, 3, 1, 4)
     offsets = torch.arange(TOKENS)[:, None] - torch.arange(TOKENS)
-    mixed = F.scaled_dot_product_attention(q, k, v, net.table[offsets].permute(2, 0, 1))
+    mixed = F.scaled_dot_product_attention(q, k, v, (net.table[offsets] + net.buckets(offsets.abs())).permute(2, 0, 1))
     return net.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -64,6 +64,7 @@ def normed_heads(net, x):
 
 def attention(forward, width=WIDTH):
     layers = {"qkv": nn.Linear(width, 3 * WIDTH), "out": nn.Linear(WIDTH, width)}
+    layers["buckets"] = nn.Embedding(TOKENS, HEADS)
     table = nn.Parameter(torch.randn(2 * TOKENS, HEADS))
     return Net(forward, **layers, table=table, heads=HEADS, size=WIDTH // HEADS, inner=WIDTH, layer_index=HEADS)
 
@@ -80,6 +81,7 @@ def test_the_weakest_heads_go(forward, tmp_path):
     pruner, small = halved(model, TOKENS, WIDTH)
     assert torch.equal(small.out.weight, expected)
     assert (small.heads, small.size, small.layer_index) == (2, 8, HEADS)
+    assert small.buckets.embedding_dim == (2 if forward is position_table else HEADS)
     assert type(small.heads) is type(model.heads) is int
     summary, x = pruner.summary(), torch.randn(2, TOKENS, WIDTH)
     assert [(group["dimension"], group["width"], group["kept"]) for group in summary["groups"]] == [("heads", 32, 16)]
