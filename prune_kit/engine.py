@@ -37,6 +37,7 @@ from prune_kit.planning.weights import WeightPruning
 from prune_kit.recovery.batches import Batches
 from prune_kit.recovery.repair import Repair
 from prune_kit.storage.models import check_format
+from prune_kit.surgery.masks import rescale_magnitudes
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.tensors import DENSE_SHAPES, dense_shapes
 from prune_kit.training.optimizers import Attachment, forget_autograd_shapes, nested, sliced_state, unwrapped
@@ -123,6 +124,7 @@ class Engine:
             self.strategy.select(progress, self.criterion(False), self.scoring_inputs(l1))
             self.drift = None
             self._apply_live_plan()
+            self._rescale_magnitudes()
         else:
             self._select_and_refit(progress, l1, calibration)
         if pruned := progress > self.progress:
@@ -154,6 +156,11 @@ class Engine:
     def repair(self, calibration: Iterable[Any]) -> Repair:
         batches = Batches(calibration, self.example, scratch_copy(self.model))
         return Repair(batches, self.strategy.refitted, self.analysis.ignored, self.options.recover)
+
+    def _rescale_magnitudes(self) -> None:
+        if not self.shrunk and any(layer.magnitude for layer in self.strategy.layers):
+            masks = list(zip(self.strategy.masked, self.strategy.masks(device_of(self.model))))
+            rescale_magnitudes(self._live.by_name(), self.strategy.layers, masks)
 
     def _apply_live_plan(self) -> None:
         if (plan := self.strategy.live_plan()).edits and not self.applied.edits:
@@ -364,6 +371,7 @@ class Engine:
         self.score()
         self.strategy.load_state_dict(decisions["masks"])
         self._apply_live_plan()
+        self._rescale_magnitudes()
         self.drift = decisions["drift"]
         if decisions["events"] != self._events:
             self.progress, self._events, self._taylor = decisions["progress"], decisions["events"], TaylorSums()

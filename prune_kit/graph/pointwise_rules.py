@@ -22,6 +22,7 @@ POINTWISE = """
 """
 COPIES = "contiguous clone detach data to type type_as float double half bfloat16 cpu cuda requires_grad"
 POOLS = "max_pool avg_pool adaptive_max_pool adaptive_avg_pool max_unpool"
+NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
 OFFSETS = ("add", "radd", "iadd", "clamp", "clamp_min", "clip")
 
 
@@ -148,12 +149,12 @@ def sizes_of(call: Call) -> list[int]:
     return list(given[0] if given and isinstance(given[0], Sequence) else given)
 
 
-@register_rule("mean", "sum", "amax", "amin", "max", "min", "var", "std", "logsumexp")
+@register_rule("mean", "sum", "amax", "amin", "max", "min", "var", "std", "var_mean", "std_mean", "logsumexp", *NORMS)
 def reduce(call: Call) -> None:
     if len(call.inputs) > 1:  # max and min of two tensors
         pointwise(call)
         return
-    source, dims = call.inputs[0], call.argument(1, "dim", call.kwargs.get("axis"))
+    source, dims = call.inputs[0], call.argument(2 if call.name in NORMS else 1, "dim", call.kwargs.get("axis"))
     reduced = _axes(None if isinstance(dims, bool) else dims, source.ndim)
     labels = call.channels(source)
     # nn.MultiheadAttention averages over its heads a result that most callers drop.

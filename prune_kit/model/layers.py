@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
-from prune_kit.compat.fsdp import all_rows, is_sharded, local
+from prune_kit.compat.fsdp import all_rows, is_sharded, local, whole
 from prune_kit.compat.pytorch import Conv, WeightNormStep, own_children, own_parameters, pre_hooks
 from prune_kit.model.naming import is_within, layer_name, named_modules
 from prune_kit.ops import FilterSums, filter_l1
@@ -64,6 +64,11 @@ def stored_weight(module: nn.Module) -> Tensor | None:
         return own["weight_v"]
     steps: Any = getattr(own_children(module).get("parametrizations"), "weight", ())
     return steps.original1 if len(steps) == 1 and isinstance(steps[0], WeightNormStep) else None
+
+
+def computed_weight(tensors: Mapping[str, Tensor], direction: str, magnitude: Magnitude) -> Tensor:
+    values = whole(tensors[direction])
+    return values * (whole(tensors[magnitude.name]) / torch.norm_except_dim(values, 2, magnitude.axis))
 
 
 def find_layers(model: nn.Module, outside: Sequence[str]) -> tuple[list[Layer], list[str]]:

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from prune_kit.compat.fsdp import local, local_rows, whole
 from prune_kit.graph.groups import Graph
+from prune_kit.model.layers import Layer
 from prune_kit.ops import apply_masks_
+
+
+def rescale_magnitudes(
+    tensors: Mapping[str, Tensor], layers: Sequence[Layer], masks: Sequence[tuple[str, Tensor]]
+) -> None:
+    """Call before new masks apply. Weight norm would otherwise scale up what is left of a direction."""
+    for layer in layers:
+        if layer.magnitude is not None:
+            direction, magnitude = whole(tensors[layer.weight]), tensors[layer.magnitude.name]
+            left = math.prod((mask for name, mask in masks if name == layer.weight), start=direction)
+            before, after = (torch.norm_except_dim(values, 2, layer.magnitude.axis) for values in (direction, left))
+            local(magnitude).mul_(local_rows(magnitude, after / before))
 
 
 class ChannelMasks:

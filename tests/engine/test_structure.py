@@ -44,6 +44,7 @@ PASSING = {
     ),
     "spatial softmax": lambda: between(lambda net, x: x.softmax(-1).flip(2).roll(1, 3)[:, :, 1:, ::2]),
     "spatial statistics": lambda: between(lambda net, x: x - x.mean((2, 3), keepdim=True) + x.amax(2)[:, :, None]),
+    "spatial norm": lambda: between(lambda net, x: x / (x.norm(2, (2, 3), keepdim=True) + 1e-3)),
     "stack and sum": lambda: between(lambda net, x: torch.stack([x, x.relu()], 1).sum(1)),
     "repeat": lambda: between(lambda net, x: x.repeat(1, 2, 1, 1), after=32),
     "chunk": lambda: between(lambda net, x: torch.mul(*x.chunk(2, 1)), after=8),

@@ -192,6 +192,18 @@ def test_weight_norm_is_scored_by_the_weight_that_it_computes():
     assert halved(model, 4)[1][0].parametrizations.weight.original0.tolist() == [[50], [60]]
 
 
+@pytest.mark.parametrize("granularity", ["channel", "weight"])
+def test_masks_leave_the_other_weights_of_weight_norm_as_they_were(granularity):
+    model = normed(parametrizations.weight_norm)
+    before = [layer.weight.clone() for layer in model]
+    pruner = prune_kit.Pruner(model, torch.randn(1, 3, 8), sparsity=0.5, granularity=granularity)
+    for progress in (0.5, 1.0):
+        pruner.step(progress)
+    for layer, dense in zip(model, before):
+        torch.testing.assert_close(layer.weight, dense * (layer.weight != 0))
+    assert not model[1].weight.all()
+
+
 @pytest.mark.parametrize("granularity", ["kernel", "weight"])
 def test_zeros_leave_weight_norm_something_to_divide_by(granularity):
     layer = parametrizations.weight_norm(conv(8, 8))
