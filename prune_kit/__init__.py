@@ -4,6 +4,7 @@ from prune_kit.graph import register_rule
 from prune_kit.ops import filter_l1
 from prune_kit.pruner import Pruner, prune
 from prune_kit.reporting import report
+from prune_kit.reporting.deployment import export
 from prune_kit.storage.models import load, save
 
-__all__ = ["Pruner", "filter_l1", "load", "prune", "register_rule", "report", "save"]
+__all__ = ["Pruner", "export", "filter_l1", "load", "prune", "register_rule", "report", "save"]

@@ -34,7 +34,7 @@ class Pruner:
         example_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._engine = Engine(model, Example.of(example_inputs, example_kwargs), Options.parse(options))
+        self._engine = Engine(model, Example.for_model(model, example_inputs, example_kwargs), Options.parse(options))
         self._engine.time_ahead()
 
     @property
@@ -136,7 +136,7 @@ def pruned_copy(
     if criterion_for(parsed.criterion, False).needs_gradients:
         for original, duplicate in zip(model.parameters(), working.parameters()):
             duplicate.grad = original.grad
-    engine = Engine(working, Example.of(example_inputs, example_kwargs), parsed)
+    engine = Engine(working, Example.for_model(model, example_inputs, example_kwargs), parsed)
     engine.step(1.0, calibration=calibration)
     engine.shrink_in_place()
     working.zero_grad()

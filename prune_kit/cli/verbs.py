@@ -21,7 +21,6 @@ from prune_kit.cli.config import Parser, import_callables
 from prune_kit.cli.loaded import LoadedModel
 from prune_kit.cli.origins import save_with_origin
 from prune_kit.compat.extras import require
-from prune_kit.exporting import files as exporting
 from prune_kit.model.naming import nearest
 from prune_kit.options import Options, check_count
 from prune_kit.pruner import pruned_copy
@@ -30,7 +29,13 @@ from prune_kit.reporting.sensitivity import MaskedGroups
 from prune_kit.reporting.table import format_table, measure
 from prune_kit.reporting.text import describe_cut, format_groups, format_sensitivity
 from prune_kit.storage.atomic import atomic_write
+from prune_kit.storage.paths import is_folder, locate
 
+_SWITCHES = {
+    "json": "Print JSON.",
+    "int8": "Quantise the ONNX file on training batches, and report the drift, the size and the speed.",
+}
+_RUN_HELP = "A checkpoint written with PruningCallback, or a run's folder for its newest checkpoint."
 _DATA_HELP = "A folder of images, or a class path. By default, the data that MODEL names."
 _LIMITS = ("ignore", "round_to", "min_channels", "max_sparsity", "dimensions")
 
@@ -129,33 +134,52 @@ def prune(
     print(f"Wrote {output}")
 
 
-def export(loaded: LoadedModel, *, output: str = "model.onnx", dynamic_batch: bool = True) -> None:
+def export(
+    loaded: LoadedModel,
+    *,
+    output: str = "model.onnx",
+    dynamic_batch: bool = True,
+    int8: bool = False,
+    calibration_batches: int = 4,
+) -> None:
     """Write the model for deployment, and check the file against it.
 
     Args:
         output: A .onnx file, checked in ONNX Runtime, or a .pt2 file for torch.export.load.
         dynamic_batch: Let the file take any batch size.
+        calibration_batches: How many training batches to quantise on.
     """
-    _check_output(output, ".onnx", ".pt2")
-    error = exporting.write(loaded.network, loaded.example, Path(output), dynamic_batch)
-    print(f"Wrote {output}. Its output matches the model's to {error:.1e} (relative).")
+    _check_output(output, *((".onnx",) if int8 else (".onnx", ".pt2")))
+    check_count("calibration_batches", calibration_batches)
+    if int8 and not loaded.has_loader("train_dataloader"):
+        raise ValueError("--int8 needs inputs to find the range of each activation. Give --data, such as a folder.")
+    batches = loaded.training_batches(calibration_batches) if int8 else None
+    network, example = loaded.network, loaded.example
+    print(prune_kit.export(network, example, output, int8=int8, calibration=batches, dynamic_batch=dynamic_batch))
 
 
-def report(checkpoint: str, *, output: str = "report.html", title: str | None = None) -> None:
-    """Write a self-contained HTML page about a run.
+def report(runs: list[str], *, output: str = "report.html", title: str | None = None) -> None:
+    """Write a self-contained HTML page about a run, or about several side by side.
 
     Args:
-        checkpoint: A checkpoint written with PruningCallback, or a run's folder for its newest checkpoint.
         output: The page to write.
         title: The page's heading. By default, the checkpoint's path.
     """
-    path = Path(checkpoint).expanduser()
-    if path.is_dir():
-        if not (found := list(path.rglob("*.ckpt"))):
-            raise FileNotFoundError(f"{path} holds no .ckpt file.")
-        path = max(found, key=lambda file: file.stat().st_mtime)
-    reporting.report(path, output, title=title or str(path))
+    paths = {run: _newest_checkpoint(run) for run in runs}
+    if len(paths) == 1:
+        reporting.report(paths[runs[0]], output, title=title or paths[runs[0]])
+    else:
+        reporting.report(paths, output, title=title or f"{len(paths)} runs")
     print(f"Wrote {output}")
+
+
+def _newest_checkpoint(run: str) -> str:
+    if not is_folder(run) or run.rstrip("/").endswith(".ckpt"):  # a sharded checkpoint is a folder
+        return run
+    system, folder = locate(run)
+    if not (found := [name for name in system.find(folder, withdirs=True) if name.endswith(".ckpt")]):
+        raise FileNotFoundError(f"{run} holds no .ckpt file.")
+    return run.rstrip("/") + max(found, key=system.modified).removeprefix(folder.rstrip("/"))
 
 
 _VERBS: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -172,11 +196,13 @@ def run(verb: str, args: list[str]) -> None:
     needs_model = "loaded" in signature(function).parameters
     parser = Parser(prog=f"prune-kit {verb}", description=function.__doc__.splitlines()[0])
     own = parser.add_function_arguments(
-        function, as_positional=True, as_group=False, skip={"loaded", "options", "json"}
+        function, as_positional=True, as_group=False, skip={"loaded", "options", "runs", *_SWITCHES}
     )
-    if "json" in signature(function).parameters:
-        parser.add_argument("--json", action="store_true", help="Print JSON.")
-        own.append("json")
+    if "runs" in signature(function).parameters:
+        own.append(parser.add_argument("runs", nargs="+", metavar="RUN", help=_RUN_HELP).dest)
+    for switch in sorted(_SWITCHES.keys() & signature(function).parameters):
+        parser.add_argument(f"--{switch}", action="store_true", help=_SWITCHES[switch])
+        own.append(switch)
     if needs_model:
         model_keys = parser.add_class_arguments(LoadedModel, as_positional=True, skip={"data"}, instantiate=False)
         parser.add_argument("--data", type=LightningDataModule | None, help=_DATA_HELP)

@@ -1,68 +1,89 @@
 """Write a model for deployment, and check that the file computes the same."""
 
-from functools import partial
+from __future__ import annotations
+
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from prune_kit.compat.extras import require
 from prune_kit.compat.pytorch import tree_map_only
-from prune_kit.exporting.onnx import OnnxSession
+from prune_kit.exporting.onnx import OnnxSession, blaming_onnx, write_onnx
 from prune_kit.exporting.program import export_program
+from prune_kit.model.copying import device_of
 from prune_kit.model.example import Example
+from prune_kit.model.modes import full_precision
 from prune_kit.model.nested import tensors_in
-from prune_kit.storage.atomic import atomic_write
 
 
-def write(network: nn.Module, example: Example, path: Path, dynamic_batch: bool) -> float:
-    """Return the file's largest error, relative to the largest output."""
-    if path.suffix == ".onnx":
-        require("onnx", "ONNX export")
-    traced = check = example.inputs_for(network)
-    shapes = None
+def write(network: nn.Module, example: Example, path: Path, dynamic_batch: bool) -> None:
+    traced, shapes = Example(*example.inputs_for(network)), None
     if dynamic_batch:
-        # torch.export takes a size of 1 for a constant. Checking at another size proves that the batch is free.
-        traced, check = (tree_map_only(Tensor, partial(_with_batch, size=size), check) for size in (2, 3))
+        traced = _with_batch(traced, 2)  # torch.export takes a size of 1 for a constant
         shapes = torch.export.ShapesCollection()
-        for tensor in tensors_in(traced):
-            shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
+        for before, tensor in zip(*(tensors_in((call.args, call.kwargs)) for call in (example, traced))):
+            if _is_batch(before, example):
+                shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
     try:
-        program = export_program(network, *traced, shapes)
+        with torch.autocast(device_of(network).type, enabled=False):
+            program = export_program(network, traced.args, dict(traced.kwargs), shapes)
     except ValueError as error:
-        hint = " If it needs a fixed batch size, pass --dynamic_batch false." if dynamic_batch else ""
+        hint = " If it needs a fixed batch size, set dynamic_batch to false." if dynamic_batch else ""
         raise ValueError(f"{error}{hint}") from error
-    with atomic_write(path) as temporary:
-        outputs = (_through_onnx if path.suffix == ".onnx" else _through_pt2)(program, temporary, Example(*check))
-        expected = tensors_in(Example(*check).run(network))
-        worst = torch.stack([_error(found, wanted) for found, wanted in zip(outputs, expected, strict=True)]).max()
-        if not worst <= _tolerance(next(network.parameters())):
-            raise ValueError(f"The exported model's output differs by {worst:.2g} (relative), so it was not written.")
+    if path.suffix == ".pt2":
+        for module in filter(lambda module: isinstance(module, torch.fx.GraphModule), program.graph_module.modules()):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)  # the paths and lines of the source
+        torch.export.save(program, path)
+        return
+    try:
+        write_onnx(program, path)
+    except ValueError as error:
+        raise ValueError(f"{error} Try a .pt2 file.") from error
+
+
+def check(network: nn.Module, example: Example, path: Path, dynamic_batch: bool) -> float:
+    """The file's largest error, relative to the largest output. A new batch size shows that it is free."""
+    call = Example(*example.inputs_for(network))
+    call = _with_batch(call, 3) if dynamic_batch else call
+    with full_precision(device_of(network)):
+        if path.suffix == ".pt2":
+            outputs = list(tensors_in(call.run(torch.export.load(path).module())))
+        else:
+            session = OnnxSession(None, path)
+            with blaming_onnx():
+                outputs = session.run(call.args, call.kwargs)
+        expected = list(tensors_in(call.run(network)))
+    if [output.shape for output in outputs] != [output.shape for output in expected]:
+        raise ValueError("The exported model's outputs have other shapes than the model's, so it was not written.")
+    worst = torch.stack([torch.zeros(()), *map(_error, outputs, expected)]).max()
+    if not worst <= _tolerance(next(network.parameters(), torch.empty(0))):
+        raise ValueError(f"The exported model's output differs by {worst:.2g} (relative), so it was not written.")
     return worst.item()
 
 
-def _with_batch(tensor: Tensor, size: int) -> Tensor:
-    return tensor[[index % len(tensor) for index in range(size)]]
+def _is_batch(tensor: Tensor, call: Example) -> bool:
+    """Not so a scalar, or a mask that all samples share."""
+    main = max(tensors_in((call.args, call.kwargs)), key=Tensor.dim)
+    return tensor.ndim > 0 and tensor.shape[:1] == main.shape[:1]
+
+
+def _with_batch(call: Example, size: int) -> Example:
+    def repeated(tensor: Tensor) -> Tensor:
+        return tensor[[index % len(tensor) for index in range(size)]] if _is_batch(tensor, call) else tensor
+
+    return Example(*tree_map_only(Tensor, repeated, (call.args, dict(call.kwargs))))
 
 
 def _tolerance(weight: Tensor) -> float:
     if weight.element_size() == 2:
         return 5e-2
-    return 1e-2 if weight.is_cuda else 1e-4  # GPUs compute float32 convolutions in TF32
-
-
-def _through_onnx(program: torch.export.ExportedProgram, path: Path, check: Example) -> list[Tensor]:
-    try:
-        return OnnxSession(program, path).run(check.args, check.kwargs)
-    except ValueError as error:
-        raise ValueError(f"{error} Try a .pt2 file.") from error
-
-
-def _through_pt2(program: torch.export.ExportedProgram, path: Path, check: Example) -> list[Tensor]:
-    torch.export.save(program, path)
-    return list(tensors_in(check.run(torch.export.load(path).module())))
+    return 1e-2 if weight.is_cuda else 1e-4  # a GPU's algorithms round otherwise than the CPU's
 
 
 def _error(found: Tensor, wanted: Tensor) -> Tensor:
     found, wanted = found.cpu().double(), wanted.cpu().double()
-    return (found - wanted).abs().max() / wanted.abs().max().clamp_min(1e-12)
+    differences = torch.where(found == wanted, 0, found - wanted).abs()  # masked scores are infinite in both
+    return (
+        differences.max() / wanted.nan_to_num(0, 0, 0).abs().max().clamp_min(1e-12) if wanted.numel() else found.sum()
+    )

@@ -6,8 +6,8 @@ import copyreg
 import io
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Container, Iterable
-from enum import Flag, auto
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -16,14 +16,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from prune_kit.compat.pytorch import uncompiled_function
 
-_CONSTANTS = (str, int, float, type(None), bytes, complex, range, type, property, CodeType, BuiltinFunctionType)
+_CONSTANTS = (str, int, float, type(None), bytes, type, weakref.ref, property, CodeType, BuiltinFunctionType)
+_SCALARS, _TABLES = {str, int, bool, float, type(None)}, {dict, OrderedDict, set}
 _RESOURCES = (Dataset, DataLoader, io.IOBase, threading.Thread, ModuleType)
 
 
-class _Holds(Flag):
-    NOTHING = 0
-    RESOURCE = auto()
-    MODEL_PART = auto()
+# What an object holds, as bits.
+_NOTHING, _RESOURCE, _MODEL_PART = 0, 1, 2
 
 
 class Contents:
@@ -38,15 +37,16 @@ class Contents:
         self.functions: list[FunctionType] = []
         self.activations: list[Tensor] = []
         self.mutable: dict[int, Any] = {}
+        self.empty: dict[int, Any] = {}
         self._replaced = replaced
-        self._seen: dict[int, tuple[Any, _Holds]] = {}  # holding each object keeps its id its own
+        self._seen: dict[int, tuple[Any, int]] = {}  # holding each object keeps its id its own
         self._visit(model)
 
-    def _visit(self, value: Any) -> _Holds:
-        if type(value) in weakref.ProxyTypes or isinstance(value, (*_CONSTANTS, weakref.ref)):
-            return _Holds.NOTHING
+    def _visit(self, value: Any) -> int:
+        if type(value) in weakref.ProxyTypes or isinstance(value, _CONSTANTS):
+            return _NOTHING
         if id(value) not in self._seen:
-            own = _Holds.MODEL_PART if isinstance(value, Tensor | nn.Module) else _Holds.NOTHING
+            own = _MODEL_PART if isinstance(value, Tensor | nn.Module) else _NOTHING
             self._seen[id(value)] = value, own
             if not isinstance(value, tuple | frozenset | FunctionType | MethodType):
                 self.mutable[id(value)] = value
@@ -54,45 +54,55 @@ class Contents:
                 self._seen[id(value)] = value, own | self._look_into(value)
         return self._seen[id(value)][1]
 
-    def _look_into(self, value: Any) -> _Holds:
+    def _look_into(self, value: Any) -> int:
         if isinstance(value, dict):
             return self._visit_all([*value.values(), *getattr(value, "__dict__", {}).values()])
         if isinstance(value, list | tuple | set | frozenset):
             return self._visit_all(value)
         if isinstance(value, nn.Module):
-            return self._visit(vars(value))
+            return self._visit_module(value)
         if isinstance(value, Tensor):
             self.activations += [] if value.is_leaf else [value]
-            return _Holds.NOTHING
+            return _NOTHING
         if isinstance(value, FunctionType):
             if (original := uncompiled_function(value)) is not None:
                 return self._visit(original)
             self.functions.append(value)
-            return _Holds.NOTHING
+            return _NOTHING
         if isinstance(value, MethodType):
             return self._visit(value.__self__)
-        holds = _Holds.RESOURCE if _is_resource(value) else self._visit_state(value)
-        if holds == _Holds.RESOURCE:
+        holds = _RESOURCE if _is_resource(value) else self._visit_state(value)
+        if holds == _RESOURCE:
             self.shared.append(value)
             del self.mutable[id(value)]
         return holds
 
-    def _visit_state(self, value: Any) -> _Holds:
+    def _visit_module(self, module: nn.Module) -> int:
+        """Most of what a module holds is numbers and empty tables of hooks, and copies are made by the dozen."""
+        self.mutable[id(vars(module))] = vars(module)
+        for value in vars(module).values():
+            if type(value) in _TABLES and not value and id(value) not in self._replaced:
+                self.mutable[id(value)] = self.empty[id(value)] = value
+            elif type(value) not in _SCALARS:
+                self._visit(value)
+        return _MODEL_PART
+
+    def _visit_state(self, value: Any) -> int:
         if hasattr(type(value), "__deepcopy__") or type(value) in copyreg.dispatch_table:
-            return _Holds.NOTHING
+            return _NOTHING
         try:
             recipe = value.__reduce_ex__(4)
         except Exception:  # each kind of resource refuses in its own way
-            return _Holds.RESOURCE
+            return _RESOURCE
         if isinstance(recipe, str):
-            return _Holds.NOTHING
+            return _NOTHING
         return self._visit_all([*recipe[1:3], *(item for items in recipe[3:5] for item in items or ())])
 
-    def _visit_all(self, values: Iterable[Any]) -> _Holds:
-        holds = _Holds.NOTHING
+    def _visit_all(self, values: Iterable[Any]) -> int:
+        holds = _NOTHING
         for value in values:
-            if found := self._visit(value):
-                holds |= found
+            if type(value) not in _SCALARS:
+                holds |= self._visit(value)
         return holds
 
 

@@ -29,6 +29,7 @@ def plain_copy(model: Model, substitutes: Mapping[int, Any] | None = None) -> Mo
     memo = dict(substitutes or {})
     contents = Contents(model, memo)
     memo |= {id(value): value for value in contents.shared}
+    memo |= {key: type(value)() for key, value in contents.empty.items()}  # far faster than deepcopy
     memo |= {id(value): value.detach().clone() for value in contents.activations}  # deepcopy refuses these
     closures = Closures(contents.functions, contents.mutable, memo)
     gather_into(memo, model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import tree_map_only
-from prune_kit.model.copying import device_of
+from prune_kit.model.copying import device_of, scratch_copy
 from prune_kit.model.modes import sandbox
 
 
@@ -39,6 +40,24 @@ class Example:
             return inputs
         args = () if inputs is None else inputs if type(inputs) is tuple else (inputs,)
         return cls(args, dict(kwargs or {}))
+
+    @classmethod
+    def for_model(cls, model: nn.Module, inputs: Any, kwargs: Mapping[str, Any] | None = None) -> Example:
+        """As `of`, but a dict or a tokenizer's output is spread over the keywords, unless `model` takes it whole."""
+        whole = cls.of(inputs, kwargs)
+        if not (isinstance(inputs, Mapping) and isinstance(model, nn.Module)):
+            return whole
+        trial = scratch_copy(model)
+        try:
+            spread = cls((), dict(**inputs, **(kwargs or {})))
+            inspect.signature(trial.forward).bind(**spread.kwargs)
+        except (TypeError, ValueError):
+            return whole
+        try:
+            whole.run(trial)  # the names alone can't tell: forward(x) may read x["x"]
+        except Exception:  # a forward that is given the wrong type can raise anything
+            return spread
+        return whole
 
     def inputs_for(self, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Fresh copies, since a model may write into its input."""

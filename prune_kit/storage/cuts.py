@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 
 from torch import nn
 
-from prune_kit.compat.pytorch import Conv
-from prune_kit.graph.layer_rules import MANY_GROUPS
-from prune_kit.model.naming import named_modules
+from prune_kit.compat.pytorch import Conv, own_children
+from prune_kit.graph.attributes import COUNTS_HEADS
+from prune_kit.graph.layer_rules import drops_whole_groups
+from prune_kit.model.naming import named_modules, named_tensors
+from prune_kit.surgery.edits import SetAttribute
 from prune_kit.surgery.tensors import dense_shapes
 
 Shapes = Mapping[str, Sequence[int]]
@@ -23,10 +26,33 @@ def conv_groups(model: nn.Module, shapes: Shapes) -> dict[str, int]:
     for name, module in named_modules(model).items():
         if isinstance(module, Conv) and len(after := shapes.get(_key(name, "weight"), ())) > 1:
             before, groups = module.weight.shape, module.groups
-            whole = groups > 1 and (groups >= MANY_GROUPS or before[1] == 1 or before[0] == groups)
-            drops = whole and after[1] == before[1] and after[0] * groups % before[0] == 0
+            drops = drops_whole_groups(before, groups) and after[1] == before[1] and after[0] * groups % before[0] == 0
             found[name] = after[0] * groups // before[0] if drops else groups
     return found
+
+
+def following_numbers(model: nn.Module, shapes: Shapes) -> list[SetAttribute]:
+    """What a module's own counts of heads and channels become, once its tensors have these `shapes`."""
+    tensors, edits = named_tensors(model), []
+    for name, module in named_modules(model).items():
+        if type(module).__module__.startswith("torch.") or isinstance(module, Conv | nn.Linear | nn.MultiheadAttention):
+            continue  # their sizes follow their tensors anyway
+        numbers = {key: value for key, value in vars(module).items() if type(value) is int and value > 0}
+        heads = {key: value for key, value in numbers.items() if COUNTS_HEADS.search(key)}
+        keys = [_key(name, f"{child}.weight") for child in own_children(module)] if heads else [_key(name, "bias")]
+        changes = {
+            pair for key in keys if key in shapes and key in tensors for pair in zip(tensors[key].shape, shapes[key])
+        }
+        cuts = {(old, new) for old, new in changes if new != old}
+        if heads:  # they lie in a layer as wide as the module's input, or as their number times their size
+            widths = {old for old, _ in changes - cuts} | {a * b for a in heads.values() for b in numbers.values()}
+            cuts = {(old, new) for old, new in cuts if old in widths}
+        if len(shares := {Fraction(new, old) for old, new in cuts}) == 1:
+            share = shares.pop()
+            values = {key: value * share for key, value in numbers.items() if key in heads or value in dict(cuts)}
+            if all(value.denominator == 1 for value in values.values()):
+                edits += [SetAttribute(name, key, int(value)) for key, value in values.items()]
+    return edits
 
 
 def misfit(model: nn.Module, shapes: Shapes, recorded: Shapes, groups: Mapping[str, int]) -> str | None:

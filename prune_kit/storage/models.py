@@ -16,11 +16,11 @@ from prune_kit.model.copying import Model, plain_copy
 from prune_kit.model.errors import first_line
 from prune_kit.model.naming import named_modules, named_tensors, plain_name, relative_name
 from prune_kit.storage.atomic import atomic_write
-from prune_kit.storage.cuts import conv_groups, misfit
+from prune_kit.storage.cuts import conv_groups, following_numbers, misfit
 from prune_kit.storage.paths import PathLike
 from prune_kit.storage.reading import read, with_no_record
 from prune_kit.storage.safetensor import SUFFIX, write_safetensors
-from prune_kit.surgery.edits import Replace, TensorEdit
+from prune_kit.surgery.edits import Replace, SetAttribute, TensorEdit
 from prune_kit.surgery.modules import dense_keys
 from prune_kit.surgery.plan import Plan, module_edits
 from prune_kit.surgery.tensors import dense_shapes, laid_out_like, replace_tensors
@@ -186,6 +186,11 @@ def _fill(model: nn.Module, saved: Mapping[str, Any], plan: Plan, path: str) -> 
         for name, value in values.items()
         if value.shape != tensors[name].shape
     }
+    recorded = {edit.name for edit in plan.edits if isinstance(edit, SetAttribute)}
+    unrecorded = {
+        name: shape for name, shape in shapes.items() if tuple(saved["dense_shapes"].get(name, shape)) == shape
+    }
+    plan += Plan(tuple(edit for edit in following_numbers(model, unrecorded) if edit.name not in recorded))
     replace_tensors(model, resized, groups)
     Plan(tuple(edit for edit in plan.edits if not isinstance(edit, TensorEdit))).apply(model)
     state = model.state_dict()  # for its own names, and the versions that it carries

@@ -179,3 +179,9 @@ def test_a_checkpoint_cannot_import_code(command):
     assert "never allowed to import code" in command("validate --ckpt_path run.ckpt", fails=True)
     assert "val_loss" in command(f"validate --model {MODULE} --ckpt_path run.ckpt")
     assert not Path("imported").exists()
+
+
+def test_export_quantises_on_the_data(command):
+    assert "Give --data" in command(f"export {NETWORK} --int8", fails=True)
+    assert "Drift" in command(f"export {MODULE} --int8")
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load("model.onnx").graph.node}

@@ -122,10 +122,11 @@ def test_an_activation_inside_an_object_is_no_obstacle():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("script", [torch.jit.script, lambda module: torch.jit.trace(module, X)])
-def test_a_scripted_child_is_copied_with_weights_that_train(script):
+def test_a_scripted_child_is_copied_and_left_whole(script):
     child = script(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
-    duplicate = plain_copy(nn.Sequential(child))
-    assert torch.equal(duplicate(X), child(X))
-    duplicate(X).sum().backward()
-    assert all(weight.grad is not None for weight in duplicate.parameters())
-    assert all(weight.grad is None for weight in child.parameters())
+    model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 4), child)
+    small = prune(model, X, sparsity=0.5, round_to=1)
+    assert small[0].out_features == 8 and torch.equal(small[3](X), child(X))
+    small(X).sum().backward()
+    assert all(weight.grad is not None for weight in small.parameters())
+    assert all(weight.grad is None for weight in model.parameters())

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import timm
 import torch
 import transformers
 from lightning.pytorch import Trainer
@@ -89,6 +90,16 @@ def test_what_is_no_cut_is_refused(state, cause, tmp_path):
     assert same_state(model, before)
 
 
+def test_a_bare_state_dict_brings_its_number_of_heads(tmp_path):
+    def build():
+        return timm.models.VisionTransformer(4, 2, num_classes=5, embed_dim=32, depth=1, num_heads=4).eval()
+
+    small = prune(build(), X, sparsity=0.5, round_to=1)
+    torch.save(small.state_dict(), tmp_path / "bare.pt")
+    assert small.blocks[0].attn.num_heads == 2
+    assert torch.equal(load(build(), tmp_path / "bare.pt")(X), small(X))
+
+
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 64}
 
 
@@ -97,6 +108,7 @@ SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4, "i
     [
         ("ViTForImageClassification", {"image_size": 4, "patch_size": 2}, X, "1GB"),  # renames its keys
         ("BertForMaskedLM", {"vocab_size": 20}, torch.arange(12).view(2, 6), "10KB"),  # ties its weights
+        ("GPT2LMHeadModel", {"vocab_size": 20}, torch.arange(12).view(2, 6), "1GB"),  # its layers keep their widths
     ],
 )
 def test_a_folder_from_save_pretrained(kind, settings, inputs, shard, tmp_path):
