@@ -105,7 +105,8 @@ def norm_along_axes(call: Call) -> None:
         axes = range(-(1 if isinstance(shape, int) else len(shape)), 0)
     else:
         axes = call.argument(2, "dim", 1) if call.name == "normalize" else 1
-    call.emit(channels_off(call, source, [axes] if isinstance(axes, int) else axes or range(source.ndim), STATISTICS))
+    channels_off(call, source, [axes] if isinstance(axes, int) else axes or range(source.ndim), STATISTICS)
+    call.emit(call.channels(source))  # the protected ones too, so that what they meet later stays for this reason
     call.protect_unread(STATISTICS)
 
 

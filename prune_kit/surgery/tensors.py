@@ -46,8 +46,10 @@ def replace_tensors(model: nn.Module, replacements: Mapping[str, Tensor], groups
         elif tensor.ndim == 1:
             _update_norm(slots[name][0], before[name][0], len(tensor))
         invalidate_guards(slots[name][0])
-    for module in dict.fromkeys(slots[name][0] for name in replacements):
-        _update_module(module)
+    changed = {slots[name][0] for name in replacements}
+    for module in modules.values():
+        if module in changed or (isinstance(module, nn.MultiheadAttention) and module.out_proj in changed):
+            _update_module(module)
     for module in modules.values():
         if isinstance(module, nn.TransformerEncoderLayer) and isinstance(module.self_attn, NarrowAttention):
             forgo_fused_encoder(module)
@@ -81,6 +83,10 @@ def _update_norm(module: nn.Module, before: int, after: int) -> None:
 def _update_module(module: nn.Module) -> None:
     """What depends on several of a module's tensors."""
     own = vars(module)
+    for hook in pre_hooks(module).values():
+        if isinstance(hook, WeightNorm):
+            with torch.no_grad():
+                hook(module, ())
     if isinstance(module, nn.MultiheadAttention):
         fused = module.in_proj_weight
         query, key, value = [fused] * 3 if fused is not None else [getattr(module, f"{x}_proj_weight") for x in "qkv"]
@@ -97,10 +103,6 @@ def _update_module(module: nn.Module) -> None:
             own["proj_size"], own["hidden_size"] = module.get_parameter("weight_hr_l0").shape
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
-    for hook in pre_hooks(module).values():
-        if isinstance(hook, WeightNorm):
-            with torch.no_grad():
-                hook(module, ())
 
 
 def dense_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import prune_kit
+from prune_kit.callbacks import PruningCallback
 from prune_kit.graph.tracer import count_macs
+from tests.callbacks.helpers import Module, fit, samples
 from tests.engine.helpers import Net, macs, relative_error
 from tests.graph.helpers import calibrated_errors, halved, reloaded
 
@@ -166,6 +168,42 @@ def test_pytorchs_own_attention(name, tmp_path):
     assert pruner.summary()["macs"]["kept"] == macs(small, x) == macs(model, x) // 2
     assert torch.equal(reloaded(small, build(), tmp_path)(x), small(x))
     assert halved(small, TOKENS, WIDTH)[1].mha.num_heads == 1
+
+
+def test_pytorchs_own_attention_loses_outputs_alone():
+    mha = nn.MultiheadAttention(WIDTH, HEADS, batch_first=True)
+    model = Net(lambda net, x: net.out(net.mha(x, x, x)[0]), mha=mha, out=nn.Linear(WIDTH, 2))
+    _, small = halved(model, TOKENS, WIDTH, dimensions=["channels"], sparsity=0.25)
+    assert (small.mha.num_heads, small.mha.out_proj.out_features) == (HEADS, 16)
+
+
+def test_a_subclass_of_it_keeps_its_class_and_its_heads():
+    class Own(nn.MultiheadAttention):
+        def forward(self, x):
+            return super().forward(x, x, x)[0]
+
+    model = nn.Sequential(Own(WIDTH, HEADS), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 16), nn.Linear(16, 2))
+    pruner, small = halved(model, TOKENS, WIDTH)
+    assert type(small[0]) is Own and "fill the embedding" in pruner.protected["0.in_proj_weight"]
+
+
+def test_training_goes_on_after_heads_shrink_in_place(tmp_path):
+    def build():
+        module = Module(torch.optim.Adam)
+        torch.manual_seed(0)
+        encoder = nn.TransformerEncoderLayer(WIDTH, HEADS, 64, dropout=0, batch_first=True)
+        layers = [nn.Flatten(2), nn.Linear(36, WIDTH), encoder, attention(fused), nn.Flatten(), nn.Linear(96, 4)]
+        module.network = nn.Sequential(*layers)
+        return module
+
+    def run(shrink):
+        callback = PruningCallback(keep_macs=0.6, start_epoch=0, end_epoch=1, shrink_at_target=shrink, recover=0)
+        fit(module := build(), callback, precision="64-true", max_epochs=3).save_checkpoint(tmp_path / "last.ckpt")
+        return module.network.eval(), prune_kit.load(build().double(), tmp_path / "last.ckpt").network.eval()
+
+    (masked, loaded), (shrunk, _), images = run(False), run(True), samples()[0].double()
+    assert (loaded[2].self_attn.num_heads, loaded[3].heads) == (shrunk[2].self_attn.num_heads, shrunk[3].heads) < (4, 4)
+    assert max(relative_error(other(images), masked(images)) for other in (shrunk, loaded)) < 1e-5
 
 
 def test_heads_whose_weights_are_read_stay():

@@ -117,6 +117,14 @@ def test_a_refusal_starts_with_the_costliest_width_its_op_and_a_remedy():
     assert "and 8 more" in second and "softmax" in second
 
 
+def test_what_is_added_to_a_norms_result_stays_for_the_norms_sake():
+    model = Net(lambda net, x: net.out((x := net.norm(net.a(x))) + net.b(x)), norm=nn.LayerNorm(8))
+    model.a, model.b, model.out = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2)
+    with pytest.raises(ValueError, match="layer_norm in norm") as error:
+        prune_kit.Pruner(model, X, keep_macs=0.5)
+    assert "fixed width" not in str(error.value)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_model_that_is_prepared_for_quantisation_is_told_to_prune_first():
     quantization = pytest.importorskip("torch.ao.quantization")
