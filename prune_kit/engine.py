@@ -70,7 +70,9 @@ class Engine:
             limits |= dict.fromkeys(tensors_matching(model, pattern, "max_sparsity"), limit)
         channels = MixedPruning if options.calibrated_dimensions else ChannelPruning
         kind = channels if options.granularity == "channel" else WeightPruning
-        self.strategy: Strategy = kind(self.analysis, options, limits)
+        with torch.inference_mode(False):  # a calibrated event leaves that mode, and then writes to the masks
+            self.strategy: Strategy = kind(self.analysis, options, limits)
+            self.strategy.masks(device_of(model))
 
         self._shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
         self._dense_shapes = {name: list(shape) for name, shape in dense_shapes(model).items()}

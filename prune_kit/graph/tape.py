@@ -160,6 +160,19 @@ class Tape(OpenMode):
         return found
 
     @cached_property
+    def users(self) -> dict[str, list[tuple[int, OpCall]]]:
+        """The steps that read each stored tensor."""
+        found = defaultdict(list)
+        for index, step in enumerate(self.steps):
+            for name in dict.fromkeys(step.stored):
+                found[name].append((index, step))
+        return found
+
+    def only_reader(self, value: Value) -> OpCall | None:
+        readers = self.readers.get(value, [])
+        return self.steps[readers[0]] if len(readers) == 1 and readers[0] < len(self.steps) else None
+
+    @cached_property
     def useful(self) -> set[int]:
         """The steps that an output depends on, and the step after the last."""
         found = {len(self.steps)}

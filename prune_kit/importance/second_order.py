@@ -20,14 +20,13 @@ from prune_kit.model.layers import Layer
 from prune_kit.model.modes import full_precision
 from prune_kit.model.naming import named_tensors
 from prune_kit.recovery.batches import Batches
-from prune_kit.recovery.gram import Gram, has_gram, most_precise
+from prune_kit.recovery.gram import has_gram, most_precise
 from prune_kit.recovery.layer_calls import LayerCall, LayerWatcher
-from prune_kit.recovery.reading import samples_in
+from prune_kit.recovery.moments import input_grams
 
-PROBE_SHARE = 0.5
-# Calibration data never shows all that a model knows, so every input is taken to have this much of the mean energy.
-UNSEEN_ENERGY = 0.0
-USE_SENSITIVITY = True
+PROBE_SHARE = 0.35
+# Calibration data never shows all that a model knows, so each input is given this much of the mean energy besides.
+UNSEEN_ENERGY = 0.3
 
 
 def weight_losses(batches: Batches, layers: Sequence[Layer]) -> list[Tensor]:
@@ -127,37 +126,18 @@ def _unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray
 
 
 def _consumers(batches: Batches, graph: Graph) -> Iterator[Consumer]:
-    layers = {
-        name: layer
-        for name in graph.weights
-        if has_gram(layer := graph.layer(name)) and (name, layer.input_axis) in graph.units_on
-    }
-    grams: dict[str, Gram] = defaultdict(Gram)
-    sums: dict[str, Tensor] = {}
-
-    def record(call: LayerCall) -> None:
-        for patches in call.patches():
-            grams[call.weight].add(patches)
-            sums[call.weight] = sums.get(call.weight, 0) + patches.sum(2, keepdim=True)
-
-    samples = 0
-    for call in batches.fitted:
-        if wanted := [layers[name] for name in layers if not (name in grams and grams[name].has_enough(samples))]:
-            LayerWatcher(batches.reference, wanted).run(call, record)
-        samples += samples_in(call)
+    layers = [layer for layer in map(graph.layer, graph.weights) if (layer.weight, layer.input_axis) in graph.units_on]
     tensors, precise = named_tensors(batches.reference), most_precise(batches.device)
-    sensitivities = output_sensitivities(batches, [layers[name] for name in grams]) if USE_SENSITIVITY else {}
-    for name in list(grams):
-        gram, layer = grams.pop(name), layers[name]
-        damping, means = gram.damping(layer.name), sums[name].to(precise) / gram.rows
-        inputs, weight = gram.inputs.to(precise), _grouped(tensors[name], layer).to(precise)
+    sensitivities = output_sensitivities(batches, list(filter(has_gram, layers)))
+    for layer, gram in input_grams(batches, layers):
+        damping, means = gram.damping(layer.name)[:, :-1], gram.inputs[:, :-1, -1:].to(precise) / gram.rows
+        inputs = gram.inputs[:, :-1, :-1].to(precise, copy=True)
         inputs.baddbmm_(means, means.mT, alpha=-gram.rows)  # a bias or a norm takes up the means
-        if name in sensitivities:
-            scale = sensitivities[name][:, :, None] / gram.rows
+        weight = _grouped(tensors[layer.weight], layer).to(precise)
+        if layer.weight in sensitivities:
+            scale = sensitivities[layer.weight][:, :, None] / gram.rows
         else:  # with no gradient to go by, each layer's outputs count the same in all
             scale = 1 / ((weight @ inputs) * weight).sum().clamp_min(1e-30)
-        diagonal = inputs.diagonal(dim1=1, dim2=2)
-        diagonal += damping + UNSEEN_ENERGY * diagonal.mean().clamp_min(0)
-        yield Consumer(
-            layer, torch.cholesky_inverse(torch.linalg.cholesky(inputs)), means, weight, weight * scale.sqrt()
-        )
+        inputs.diagonal(dim1=1, dim2=2).add_(damping)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(inputs))
+        yield Consumer(layer, inverse, means, weight, weight * scale.sqrt())

@@ -15,6 +15,7 @@ CLOSE_ENOUGH = 0.02  # of the dense cost; a wider gap below the budget is worth 
 # A free choice would gut the layers that cost the most for their importance, which are the early ones. So no group
 # keeps less than this much of what it would keep if all groups were cut alike.
 EVEN_SHARE = 0.75
+MEASURED_EVEN_SHARE = 0.5  # where losses were measured at the model's output, and so deserve more trust
 # What a unit costs depends on its neighbours' widths, so a long way down is priced anew at each such factor.
 STAGE = 0.7
 MOST_ABOVE_EVEN = 1.1
@@ -46,10 +47,10 @@ class Allocator:
         lands = cost.total(kept) >= budget - self.slack * cost.total(steps.sizes)
         return kept if lands else max(kept, self.in_order(budget, priority), key=cost.total)
 
-    def by_loss(self, budget: float, losses: np.ndarray) -> np.ndarray:
+    def by_loss(self, budget: float, losses: np.ndarray, measured: bool) -> np.ndarray:
         """The steps that lose the least for what they save go first. `losses` is for a unit on each step."""
         steps, cost, even, kept = self.steps, self.cost, self.evenly(budget), self.start
-        floor = np.maximum(self.floor, steps.at_least(EVEN_SHARE * even))
+        floor = np.maximum(self.floor, steps.at_least((MEASURED_EVEN_SHARE if measured else EVEN_SHARE) * even))
         stages = max(1, math.ceil(math.log(max(budget, cost.total(even)) / cost.total(kept), STAGE)))
         for remaining in reversed(range(stages)):
             prices = cost.unit_prices(kept, steps.group, steps.upper, steps.lower)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prune_kit.graph.groups import FIXED
+from prune_kit.graph.channels import FIXED
 from prune_kit.graph.reasons import remedy_for
 from prune_kit.importance.criteria import Criterion, Lamp
 from prune_kit.importance.inputs import ScoringInputs
@@ -144,7 +144,9 @@ class ChannelPruning(Strategy):
 
     def _time(self, criterion: Criterion, scores: np.ndarray) -> None:
         model, example, losses = self._analysis.model, self._analysis.example, self._losses(criterion, scores)
-        self.fix(*plan_widths(model, example, self.graph, self.steps, losses, self._options))
+        self.fix(
+            *plan_widths(model, example, self.graph, self.steps, losses, criterion.needs_calibration, self._options)
+        )
 
     def fix(self, kept: np.ndarray, speedup: float | None) -> None:
         """Make these the final widths, whatever the target."""
@@ -177,7 +179,9 @@ class ChannelPruning(Strategy):
         if by_layer:
             return allocator.evenly(budget)
         losses = steps.rising(step_losses(self.graph, steps, criterion, scores, self.keep, order))
-        return (allocator.by_loss if criterion.estimates_loss else allocator.in_order)(budget, losses)
+        if not criterion.estimates_loss:
+            return allocator.in_order(budget, losses)
+        return allocator.by_loss(budget, losses, criterion.needs_calibration)
 
     def set_keep(self, keep: np.ndarray) -> None:
         self.keep = keep

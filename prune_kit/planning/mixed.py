@@ -57,8 +57,8 @@ class MixedPruning(Strategy):
     @property
     def prices(self) -> Prices:
         if self._prices is None:
-            timed = self._options.speedup
-            self._prices = TimedPrices(self.dimensions) if timed else CountedPrices(self.dimensions, self._counts)
+            name, shared = self._options.target[0], (self.dimensions, self._counts)
+            self._prices = TimedPrices(*shared) if name == "speedup" else CountedPrices(*shared, name)
         return self._prices
 
     @property

@@ -26,12 +26,11 @@ from prune_kit.recovery.drift import Judge
 from prune_kit.recovery.repair import Cut, Repair, Repaired
 from prune_kit.surgery.masks import ChannelMasks
 
-# The work of one pass over the samples that rank the branches, and over those that refit a candidate for a first look.
-RANKING_MACS, SCREENING_MACS = 1e11, 1e11
-FEWEST_RANKED, FEWEST_SCREENED = 16, 128
+RANKING_MACS, FEWEST_RANKED, MOST_RANKED = 2e11, 16, 512  # for one pass over the samples that rank the branches
 LARGER_SIZES = (1, 2, 4)  # steps up from the size that is enough alone
 # Cuts recover unequally, so the best few are trained briefly before one is chosen.
-FINALISTS, FINALIST_LOSS, TRIAL_SHARE = 3, 4.0, 0.1
+FINALISTS, FINALIST_LOSS, TRIAL_SHARE = 3, 2.5, 0.1
+HOPELESS = 1.25  # widths are not timed if even a hopeful guess at them loses this much more than the best so far
 
 
 class Candidate(NamedTuple):
@@ -56,16 +55,19 @@ class Planner:
         """Every candidate has been counted or timed within `budget`, a share of the dense cost."""
         self._prices.check_reach(budget)
         repair, finalists, self.compared = self._repair, list[Candidate](), []
-        screening = self._batches.limited(self._batches.affordable(SCREENING_MACS, FEWEST_SCREENED))
-        for choice in tqdm(self._choices(budget), "Comparing cuts", unit="cut", leave=False, delay=2, disable=None):
-            finalists.append(Candidate(choice, repair.refitted(self.cut(choice), screening)))
-            self.compared.append((choice, finalists[-1].repaired.loss))
-            finalists = sorted(finalists, key=_loss)[:FINALISTS]
-        finalists = [one for one in finalists if _loss(one) <= FINALIST_LOSS * _loss(finalists[0])]
+        resized = self.resized(budget) if budget < 1 else None
+        with tqdm(desc="Comparing cuts", unit="cut", leave=False, delay=2, disable=None) as progress:
+            for choice in self._choices(budget, resized):
+                if all(choice != earlier for earlier, _ in self.compared):
+                    finalists.append(Candidate(choice, repair.refitted(self.cut(choice))))
+                    self.compared.append((choice, _loss(finalists[-1])))
+                    finalists = _shortlist(finalists, resized)
+                    progress.update()
         trial = int(TRIAL_SHARE * repair.steps) if len(finalists) > 1 else 0
-        best = min((Candidate(choice, repair.recovered(start, trial)) for choice, start in finalists), key=_loss)
-        del finalists
-        return min(Candidate(best.choice, repair(best.repaired.cut)), best, key=_loss) if recover else best
+        tried = ((Candidate(choice, repair.recovered(start, trial, tune=False)), start) for choice, start in finalists)
+        best, start = min(tried, key=lambda pair: _loss(pair[0]))
+        finalists.clear()
+        return min(Candidate(best.choice, repair.recovered(start, repair.steps)), best, key=_loss) if recover else best
 
     def resized(self, budget: float) -> Choice | None:
         """The largest image that is enough alone."""
@@ -76,26 +78,34 @@ class Planner:
         found = self._first_within(budget, lambda index: Choice(sizes[index]), len(sizes), guess)
         return None if found is None else Choice(sizes[found])
 
-    def _choices(self, budget: float) -> list[Choice]:
-        """Each dimension alone, then mixes in which one stops short and another makes up the rest."""
+    def _choices(self, budget: float, resized: Choice | None) -> Iterator[Choice]:
+        """Each dimension alone, and mixes in which one stops short and another makes up the rest."""
         if budget >= 1:
-            return [Choice()]
-        sizes, resized = list(self._dimensions.sizes), self.resized(budget)
+            yield Choice()
+            return
+        sizes = list(self._dimensions.sizes)
         anchor = sizes.index(resized.size) if resized and resized.size else len(sizes)
         larger = [Choice(sizes[anchor - steps]) for steps in LARGER_SIZES if 0 <= anchor - steps < len(sizes)]
         blocks = self._with_branches(Choice(), budget)
-        choices = [resized, blocks, *(self._with_branches(start, budget) for start in larger)]
+        yield from filter(None, [resized, blocks, *(self._with_branches(start, budget) for start in larger)])
+        smallest = self._dimensions.smallest()
         if self._dimensions.widths:
             count = len(blocks.branches) if blocks else len(self._dimensions.branches) + 1
-            fewer = [self._first_branches(Choice(), number) for number in dict.fromkeys((count - 1, count // 2))]
-            starts = dict.fromkeys([Choice(), *(larger[:1] if resized else fewer + larger[:1])])
-            losses = self._ranked_units[1]
-            choices += [
-                self._prices.narrowed(start, budget, losses) for start in starts if not self._fits(start, budget)
-            ]
-            if not any(choices):
-                choices.append(self._prices.narrowed(self._dimensions.smallest()._replace(kept=None), budget, losses))
-        return list(dict.fromkeys(filter(None, choices))) or [self._dimensions.smallest()]
+            fewer = [] if resized else [self._first_branches(Choice(), number) for number in (count - 1, count // 2)]
+            for start in dict.fromkeys([*larger[:1], *fewer, Choice()]):
+                if not self._fits(start, budget) and self._is_worth_narrowing(start, budget):
+                    yield from filter(None, [self._prices.narrowed(start, budget, self._ranked_units[1])])
+            if not self.compared:
+                smallest = (
+                    self._prices.narrowed(smallest._replace(kept=None), budget, self._ranked_units[1]) or smallest
+                )
+        if not self.compared:
+            yield smallest
+
+    def _is_worth_narrowing(self, start: Choice, budget: float) -> bool:
+        if not self.compared or not (guess := self._prices.hoped_for(start, budget, self._ranked_units[1])):
+            return True
+        return self._repair.refitted(self.cut(guess)).loss <= HOPELESS * min(loss for _, loss in self.compared)
 
     def _fits(self, choice: Choice, budget: float) -> bool:
         return self._prices.share(choice, budget) <= budget
@@ -137,7 +147,10 @@ class Planner:
     def _rank_branches(self) -> Iterator[int]:
         """Next is the branch that adds the least loss for what it saves, given those that have gone."""
         batches, branches = self._batches, self._dimensions.branches
-        judge = Judge(batches, batches.probes(batches.affordable(RANKING_MACS, FEWEST_RANKED), batches.batch_size))
+        # Nothing is fitted here, so the larger part of the data can judge.
+        judge = Judge(
+            batches, batches.limited(min(batches.affordable(RANKING_MACS, FEWEST_RANKED), MOST_RANKED)).fitted
+        )
         model, gone, loss = scratch_copy(batches.reference), 0, 0.0
         tensors = named_tensors(model)
         # Removing one seldom makes another cheaper, so only the head of the queue needs measuring again.
@@ -184,3 +197,12 @@ class Planner:
 
 def _loss(candidate: Candidate) -> float:
     return candidate.repaired.loss
+
+
+def _shortlist(candidates: list[Candidate], resized: Choice | None) -> list[Candidate]:
+    """The resize alone always stays: much of its loss is a change in scale, which a few steps mend."""
+    ranked = sorted(candidates, key=_loss)
+    limit = FINALIST_LOSS * _loss(ranked[0])
+    return [
+        one for place, one in enumerate(ranked) if (place < FINALISTS and _loss(one) <= limit) or one.choice == resized
+    ]

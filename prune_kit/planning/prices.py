@@ -23,12 +23,16 @@ class Prices(Protocol):
         """`choice` with the widths that leave the share `budget`, or None if no widths do."""
         ...
 
+    def hoped_for(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
+        """Where `narrowed` is slow, a quick guess at it that errs on the wide side."""
+        ...
+
     def check_reach(self, budget: float) -> None: ...
 
 
 class CountedPrices:
-    def __init__(self, dimensions: Dimensions, counts: Counts) -> None:
-        self._dimensions, self._counts, self._name = dimensions, counts, dimensions.options.target[0]
+    def __init__(self, dimensions: Dimensions, counts: Counts, name: str) -> None:
+        self._dimensions, self._counts, self._name = dimensions, counts, name
         self._dense = max(counts.total(self._name, Choice()), 1)
 
     def share(self, choice: Choice, near: float | None = None) -> float:
@@ -42,8 +46,11 @@ class CountedPrices:
         allocator = Allocator(widths.steps, self._counts.costs(choice)[self._name], widths.graph.sizes, floor)
         evenly, amount = self._dimensions.options.scope == "layer", budget * self._dense
         return choice._replace(
-            kept=tuple((allocator.evenly(amount) if evenly else allocator.by_loss(amount, losses)).tolist())
+            kept=tuple((allocator.evenly(amount) if evenly else allocator.by_loss(amount, losses, True)).tolist())
         )
+
+    def hoped_for(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
+        return None
 
     def check_reach(self, budget: float) -> None:
         if (lowest := self.share(self._dimensions.smallest())) > budget:
@@ -53,9 +60,9 @@ class CountedPrices:
 
 
 class TimedPrices:
-    def __init__(self, dimensions: Dimensions) -> None:
+    def __init__(self, dimensions: Dimensions, counts: Counts) -> None:
         analysis, widths = dimensions.analysis, dimensions.widths
-        self._dimensions = dimensions
+        self._dimensions, self._macs = dimensions, CountedPrices(dimensions, counts, "keep_macs")
         self._timer = Timer(
             analysis.model, analysis.example, widths.graph if widths else None, dimensions.options.runtime
         )
@@ -84,9 +91,13 @@ class TimedPrices:
             )
             if search.floor.speedup < 1 / budget:
                 return None
-            kept, speedup = search.run(losses)
+            kept, speedup = search.run(losses, True)
         self._timed[choice := choice._replace(kept=tuple(kept.tolist()))] = speedup, True
         return choice
+
+    def hoped_for(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
+        """As if time fell in step with MACs, which it seldom does."""
+        return self._macs.narrowed(choice, self._macs.share(choice) * budget / self.share(choice), losses)
 
     def check_reach(self, budget: float) -> None:
         if (lowest := self.share(self._dimensions.smallest(), budget)) > budget:

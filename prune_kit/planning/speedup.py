@@ -41,7 +41,13 @@ class Trial(NamedTuple):
 
 
 def plan_widths(
-    model: nn.Module, example: Example, graph: Graph, steps: WidthSteps, losses: np.ndarray, options: Options
+    model: nn.Module,
+    example: Example,
+    graph: Graph,
+    steps: WidthSteps,
+    losses: np.ndarray,
+    measured: bool,
+    options: Options,
 ) -> tuple[np.ndarray, float]:
     """The units that each group keeps, and the speed-up that was measured with them."""
     timer = Timer(model, example, graph, options.runtime)
@@ -49,7 +55,7 @@ def plan_widths(
         search = WidthSearch(timer, graph, steps, options.target[1], Plan(), Trial(graph.sizes, 1.0), steps.minimum)
         if search.floor.speedup < options.target[1]:
             raise too_slow(options, len(graph.protected), search.floor.speedup, timer.dense_seconds)
-        return search.run(losses)
+        return search.run(losses, measured)
 
 
 class WidthSearch:
@@ -85,9 +91,9 @@ class WidthSearch:
             self._time(kept, self._clock(kept), lambda _: False)
         return None
 
-    def run(self, losses: np.ndarray) -> Trial:
+    def run(self, losses: np.ndarray, measured: bool) -> Trial:
         """`floor` must meet the target."""
-        self._losses, self._per_op = losses, self._op_model()
+        self._losses, self._measured, self._per_op = losses, measured, self._op_model()
         target, slow, fast = self._target, self._trials[0], self.floor
         lowest = min(LOWEST * target, (target + self._aim) / 2)
         patience = PATIENT_BUILDS if self._runtime in ("compile", "onnxruntime") else PATIENT_TRIALS
@@ -136,7 +142,9 @@ class WidthSearch:
         slack = scale * (AIM - LOWEST) / self._aim / 2
         steps, wide, narrow = self._steps, slow.kept, fast.kept
         allocator = Allocator(steps, latency, wide, narrow, slack / max(latency.total(self._sizes), 1e-30))
-        kept = allocator.by_loss(latency.total(wide) - scale * needed, self._losses) if room > 0 else wide
+        kept = (
+            allocator.by_loss(latency.total(wide) - scale * needed, self._losses, self._measured) if room > 0 else wide
+        )
         if not (np.array_equal(kept, wide) or np.array_equal(kept, narrow)):
             return kept
         # The model sees no step in between, but the timings do.

@@ -10,7 +10,6 @@ from prune_kit.model.nested import is_images
 
 SMALLEST_AREA, WIDEST_RATIO = 0.25, 4 / 3
 MOST_COLOURS = 4  # more channels than this are features, not a picture
-MIXED = 0.0
 
 
 def augmented(values: Tensor, generator: torch.Generator) -> Tensor:

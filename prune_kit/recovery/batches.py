@@ -21,6 +21,7 @@ from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.model.modes import full_precision
 from prune_kit.model.nested import tensors_in
+from prune_kit.recovery.gram import Gram
 from prune_kit.recovery.reading import mapped, read_calls, samples_in
 
 HELD_OUT_EVERY, MOST_HELD_OUT, HELD_OUT_RUN = 8, 256, 16
@@ -38,6 +39,7 @@ class Batches:
 
     def __init__(self, source: Iterable[Any], example: Example, reference: nn.Module) -> None:
         self.reference, self.device, self.outside = reference.float(), device_of(reference), example.outside
+        self.grams: dict[str, Gram] = {}  # filled by moments.py
         calls = read_calls(source, example)
         with full_precision(self.device):
             self._arrange(calls)

@@ -17,8 +17,8 @@ from prune_kit.model.nested import tensors_in
 from prune_kit.recovery.batches import Batches, blaming_the_batch
 from prune_kit.recovery.reading import samples_in
 
-TEMPERATURE = 1.0
-SQUARED_WEIGHT = 1.0
+# For class scores. Their mean changes no prediction, and the few likely classes hardly show in a squared error.
+MEAN_WEIGHT, SQUARED_WEIGHT, TEMPERATURE = 0.03, 0.1, 2.0
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,19 @@ def comparable(batches: Batches, ours: Any, theirs: Any) -> list[tuple[Tensor, T
 
 def spread(wanted: Tensor) -> Tensor:
     """The variance, or for what hardly varies, such as a single number, a share of its square."""
-    return torch.maximum(wanted.var(correction=0), 1e-3 * wanted.square().mean()) + 1e-12
+    variance = wanted.var(1, correction=0).mean() if is_scores(wanted) else wanted.var(correction=0)
+    return torch.maximum(variance, 1e-3 * wanted.square().mean()) + 1e-12
 
 
 def squared_error(ours: Tensor, wanted: Tensor) -> Tensor:
-    return (ours - wanted).square().mean() / spread(wanted)
+    """Relative to the spread of what is wanted."""
+    errors = ours - wanted
+    if not is_scores(wanted):
+        return errors.square().mean() / spread(wanted)
+    return (errors.var(1, correction=0) + MEAN_WEIGHT * errors.mean(1).square()).mean() / spread(wanted)
 
 
 def distance(ours: Tensor, wanted: Tensor) -> Tensor:
-    """Class scores add the KL divergence, since the few likely classes hardly show in a squared error."""
     if not is_scores(wanted):
         return squared_error(ours, wanted)
     logs, wanted_logs = ((scores / TEMPERATURE).log_softmax(1) for scores in (ours, wanted))
@@ -73,6 +77,7 @@ def random_direction(wanted: Tensor, generator: torch.Generator) -> Tensor:
         return direction
     chances = (wanted / TEMPERATURE).softmax(1)
     more *= (chances / 2).sqrt()
+    direction -= (1 - MEAN_WEIGHT**0.5) * direction.mean(1, keepdim=True)
     return SQUARED_WEIGHT**0.5 * direction + more - chances * more.sum(1, keepdim=True)
 
 

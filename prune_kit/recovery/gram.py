@@ -11,16 +11,25 @@ from prune_kit.model.layers import Layer
 
 # A Gram matrix has the square of this many entries. Wider layers go by L1, and are not refitted.
 MOST_INPUTS = 10_000
-DAMPING = 1e-4
+DAMPING = 1e-3
 # With few rows for each unknown, a fit follows noise. This much more damping applies at one row each.
 SCARCITY_DAMPING = 0.1
 # A layer takes no further batch once it has both this many samples and this many rows for each unknown.
 ENOUGH_SAMPLES, ENOUGH_ROWS = 256, 256
 
 
+def inputs_of(layer: Layer) -> int:
+    """How many values each output reads."""
+    return layer.shape[0] if layer.flipped else math.prod(layer.shape[1:])
+
+
 def has_gram(layer: Layer) -> bool:
-    inputs = layer.shape[0] if layer.flipped else math.prod(layer.shape[1:])
-    return (layer.flipped or not layer.transposed) and inputs <= MOST_INPUTS
+    return (layer.flipped or not layer.transposed) and inputs_of(layer) <= MOST_INPUTS
+
+
+def with_ones(patches: Tensor) -> Tensor:
+    """The input that a bias weighs."""
+    return torch.cat([patches, torch.ones_like(patches[:, :1])], 1)
 
 
 class Gram:

@@ -14,11 +14,18 @@ from prune_kit.model.modes import full_precision
 from prune_kit.model.naming import named_tensors
 from prune_kit.ops.masking import apply_masks_
 from prune_kit.recovery.batches import Batches
-from prune_kit.recovery.distillation import default_steps, distil
+from prune_kit.recovery.budget import default_steps
+from prune_kit.recovery.compensation import compensate
+from prune_kit.recovery.distillation import Distillation
 from prune_kit.recovery.drift import Drift, Judge
 from prune_kit.recovery.norms import update_norms
 from prune_kit.recovery.refit import refit
 from prune_kit.surgery.plan import Plan
+
+REFIT_MACS, FEWEST_REFITTED = 1e11, 256
+# Fitting a layer to disturbed inputs weakens whatever the calibration data seldom shows, such as its missing classes.
+# Held-out data shows only part of that harm, so that fit must win clearly.
+CLEAR_GAIN = 0.85
 
 
 @dataclass(frozen=True)
@@ -49,27 +56,40 @@ class Repair:
     def __init__(self, batches: Batches, layers: Sequence[Layer], frozen: Collection[str], steps: int | None) -> None:
         self.batches, self._layers, self._frozen = batches, layers, frozen
         self.steps = default_steps(batches) if steps is None else steps
-        self.judge = Judge(batches)
+        self.judge, self._refit_may_help = Judge(batches), True
 
-    def refitted(self, cut: Cut, batches: Batches | None = None) -> Repaired:
-        dense = self.batches.reference
+    def refitted(self, cut: Cut) -> Repaired:
+        """Each layer makes up for what it has lost, and also for the layers before it if that holds up."""
+        model = scratch_copy(self.batches.reference)
+        if all(mask.all() for _, mask in cut.masks):
+            return self._finished(cut, model)
+        tensors = named_tensors(model)
+        apply_masks_([tensors[name] for name, _ in cut.masks], [mask for _, mask in cut.masks])
+        with full_precision(self.batches.device):
+            compensate(self.batches, model, self._layers, cut.masks)
+        if not self._refit_may_help:
+            return self._finished(cut, model)
+        dense, chained = self.batches.reference, scratch_copy(model)
         if cut.resizing.edits:  # a layer can be fitted only to an output of its own size
             cut.resizing.apply(dense := scratch_copy(dense))
-        model = scratch_copy(dense)
-        if not all(mask.all() for _, mask in cut.masks):
-            tensors = named_tensors(model)
-            apply_masks_([tensors[name] for name, _ in cut.masks], [mask for _, mask in cut.masks])
-            with full_precision(self.batches.device):
-                refit(batches or self.batches, dense, model, self._layers, cut.masks)
-        cut.removal.apply(model)
+            cut.resizing.apply(chained)
+        few = self.batches.limited(self.batches.affordable(REFIT_MACS, FEWEST_REFITTED))
+        with full_precision(self.batches.device):
+            refit(few, dense, chained, self._layers, cut.masks)
+        alone, together = self._finished(cut, model), self._finished(cut, chained)
+        self._refit_may_help = together.loss <= alone.loss / CLEAR_GAIN
+        return together if together.loss <= CLEAR_GAIN * alone.loss else alone
+
+    def _finished(self, cut: Cut, model: nn.Module) -> Repaired:
+        (cut.resizing + cut.removal).apply(model)
         return Repaired(cut, model, self.judge(model))
 
-    def recovered(self, start: Repaired, steps: int) -> Repaired:
+    def recovered(self, start: Repaired, steps: int, *, tune: bool = True) -> Repaired:
         if not steps:
             return start
         start = replace(start, model=scratch_copy(start.model))
         with full_precision(self.batches.device):
-            distil(self.batches, start.model, start.cut.masks, self._frozen, steps, self.judge)
+            Distillation(self.batches, start.model, start.cut.masks, self._frozen, self.judge).run(steps, tune=tune)
         return replace(start, drift=self.judge(start.model))
 
     def __call__(self, cut: Cut) -> Repaired:

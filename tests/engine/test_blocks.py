@@ -157,7 +157,7 @@ def test_what_cannot_go_is_named():
     assert [each["name"] for each in pruner.summary()["blocks"]] == ["free"]
     assert "ignore" in pruner.protected["kept (block)"] and "elsewhere" in pruner.protected["shared (block)"]
     assert "no longer runs" in pruner.protected["up (block)"]
-    with pytest.raises(ValueError, match=r"out of reach.*keep_macs=0\.8"):
+    with pytest.raises(ValueError, match=r"out of reach.*keep_macs=0\.7926"):
         Pruner(model, images(1), keep_macs=0.5, ignore=["kept"], **BLOCKS)
 
 

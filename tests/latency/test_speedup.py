@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import prune_kit
-from prune_kit.latency import probes, runtimes
+from prune_kit.latency import probes, runtimes, timer
 from prune_kit.latency.cache import TimingCache
 from prune_kit.latency.model import fit_to_ops
 from prune_kit.latency.variants import Variants
@@ -132,7 +132,7 @@ def test_a_damaged_cache_counts_as_empty(damage, cache_folder):
 
 def test_wrong_op_timings_are_corrected_by_timing_the_whole_model(monkeypatch):
     (model, x), device = mixed(), FakeDevice(tile=16)
-    monkeypatch.setattr(planner, "clock", lambda _, variants, module: lambda: device(module, x))
+    monkeypatch.setattr(timer, "clock", lambda _, variants, module: lambda: device(module, x))
     timings = np.random.default_rng(0)
     monkeypatch.setattr(probes, "op_seconds", lambda op, _: op().numel() * 1e-8 * timings.uniform(1, 2))
     small = prune_kit.prune(model, x, speedup=2)
@@ -172,7 +172,7 @@ def test_a_slow_spell_of_the_host_does_not_cost_channels(monkeypatch):
     def seconds(module):
         return max(device.exact(module, x), launches if 6 <= next(calls) < 60 else 0)  # from the first trial on
 
-    monkeypatch.setattr(planner, "clock", lambda _, variants, module: lambda: seconds(module))
+    monkeypatch.setattr(timer, "clock", lambda _, variants, module: lambda: seconds(module))
     monkeypatch.setattr(probes, "op_seconds", lambda op, _: op().numel() * 1e-8)
     small = prune_kit.prune(model, x, speedup=2)
     assert 1 <= device.exact(model, x) / device.exact(small, x) / 2 <= 1.10

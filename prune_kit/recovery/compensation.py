@@ -1,0 +1,34 @@
+"""Lets the weights that stay in a layer stand in for those that it has lost, on the dense model's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from prune_kit.model.layers import Layer
+from prune_kit.model.naming import named_tensors
+from prune_kit.recovery.batches import Batches
+from prune_kit.recovery.gram import Gram
+from prune_kit.recovery.moments import input_grams
+from prune_kit.recovery.unknowns import Unknowns, free_entries
+
+
+def compensate(
+    batches: Batches, pruned: nn.Module, layers: Sequence[Layer], masks: Sequence[tuple[str, Tensor]]
+) -> None:
+    """Change `pruned`, a masked copy of the reference, in place. This needs no pass over the data of its own."""
+    dense, tensors = named_tensors(batches.reference), named_tensors(pruned)
+    free = free_entries(layers, masks, tensors)
+    cut = [layer for layer in layers if layer.weight in free and not free[layer.weight].all()]
+    for layer, moments in input_grams(batches, cut):
+        unknowns = Unknowns(layer, free[layer.weight], tensors, batches.tape)
+        lost = layer.outputs_first(dense[layer.weight] - tensors[layer.weight])[unknowns.rows]
+        columns = torch.arange(moments.inputs.shape[1], device=lost.device)
+        if unknowns.channels is not None:
+            columns = torch.cat([columns[:-1].view(lost.shape[1], -1)[unknowns.channels].flatten(), columns[-1:]])
+        lost = lost.flatten(1).unflatten(0, (layer.groups, -1))
+        gram, across = Gram(), moments.inputs[:, :, columns]
+        gram.rows, gram.inputs, gram.targets = moments.rows, across[:, columns], lost @ across[:, :-1]
+        unknowns.fit(gram)

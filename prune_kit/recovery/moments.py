@@ -1,0 +1,43 @@
+"""The second moments of each layer's inputs in the dense model, from one pass that all cuts of it share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from prune_kit.model.layers import Layer
+from prune_kit.recovery.batches import Batches
+from prune_kit.recovery.gram import Gram, has_gram, inputs_of, with_ones
+from prune_kit.recovery.layer_calls import LayerCall, LayerWatcher
+from prune_kit.recovery.reading import samples_in
+
+MOST_BYTES_OF_GRAMS = 2**31
+
+
+def input_grams(batches: Batches, layers: Sequence[Layer]) -> Iterator[tuple[Layer, Gram]]:
+    """For each layer that ran, the Gram matrix of its patches, with a constant 1 as their last entry."""
+    layers = [layer for layer in layers if has_gram(layer)]
+    for index, layer in enumerate(layers):
+        if layer.weight not in batches.grams:
+            missing = [other for other in layers[index:] if other.weight not in batches.grams]
+            sizes = np.cumsum([4 * other.groups * inputs_of(other) ** 2 for other in missing])
+            if sizes[-1] > MOST_BYTES_OF_GRAMS:  # a model this large takes a pass for each part
+                batches.grams.clear()
+            batches.grams.update(_gathered(batches, missing[: max(1, int((sizes <= MOST_BYTES_OF_GRAMS).sum()))]))
+        if (gram := batches.grams[layer.weight]).rows:
+            yield layer, gram
+
+
+def _gathered(batches: Batches, layers: Sequence[Layer]) -> dict[str, Gram]:
+    grams, samples = {layer.weight: Gram() for layer in layers}, 0
+
+    def record(call: LayerCall) -> None:
+        for patches in call.patches():
+            grams[call.weight].add(with_ones(patches))
+
+    for call in batches.fitted:
+        if wanted := [layer for layer in layers if not grams[layer.weight].has_enough(samples)]:
+            LayerWatcher(batches.reference, wanted).run(call, record)
+        samples += samples_in(call)
+    return grams
