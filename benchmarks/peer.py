@@ -33,3 +33,14 @@ def peer_at_macs(model: nn.Module, image: Tensor, fewer_macs: float, round_to: i
         tries.append((pruned, dense / count_macs(pruned, image)))
         share = min(share * math.sqrt(tries[-1][1] / fewer_macs), 0.99)
     return min(tries, key=lambda attempt: abs(math.log(attempt[1] / fewer_macs)))[0]
+
+
+def peer_vit(model: nn.Module, image: Tensor, ratio: float) -> nn.Module:
+    """In place. It can cut a timm ViT's attention only with a rewritten forward, so the MLPs give up all."""
+    hidden = [block.mlp.fc1 for block in model.blocks]
+    whole = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in hidden]
+    importance = torch_pruning.importance.GroupMagnitudeImportance(p=1)
+    torch_pruning.pruner.BasePruner(
+        model, image, importance, pruning_ratio=ratio, ignored_layers=whole, round_to=8
+    ).step()
+    return model

@@ -6,5 +6,6 @@ from prune_kit.pruner import Pruner, prune
 from prune_kit.reporting import report
 from prune_kit.reporting.deployment import export
 from prune_kit.storage.models import load, save
+from prune_kit.tradeoff.search import search
 
-__all__ = ["Pruner", "export", "filter_l1", "load", "prune", "register_rule", "report", "save"]
+__all__ = ["Pruner", "export", "filter_l1", "load", "prune", "register_rule", "report", "save", "search"]

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from prune_kit.compat.fsdp import local, local_rows, sharded_modules, whole
 from prune_kit.compat.pytorch import below_autograd
+from prune_kit.graph.tracer import batch_size_of
 from prune_kit.importance.criteria import Criterion, criterion_for
 from prune_kit.importance.inputs import ScoringInputs
 from prune_kit.importance.penalty import group_lasso
@@ -25,7 +26,7 @@ from prune_kit.model.copying import device_of, plain_copy, scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.model.layers import SumsByLayer, check_finite, find_layers, pair_sums
 from prune_kit.model.live import LiveTensors
-from prune_kit.model.naming import is_within, named_tensors, tensor_slots, tensors_matching
+from prune_kit.model.naming import is_within, named_tensors, tensor_slots
 from prune_kit.ops.masking import apply_masks_
 from prune_kit.options import TARGETS, WIDTHS, Options, check_number
 from prune_kit.planning.advice import drift_warning
@@ -65,9 +66,7 @@ class Engine:
                 raise ValueError("speedup can't be used with a sharded model. Give keep_macs instead.")
             model = plain_copy(model)  # gathered once, for the analysis
         self.analysis = copy.copy(analysis) if analysis else Analysis(model, example, options.ignore)
-        limits: dict[str, float] = {}
-        for pattern, limit in options.limits.items():  # a later pattern overrides an earlier one
-            limits |= dict.fromkeys(tensors_matching(model, pattern, "max_sparsity"), limit)
+        limits = self.analysis.limits(options.limits)
         channels = MixedPruning if options.calibrated_dimensions else ChannelPruning
         kind = channels if options.granularity == "channel" else WeightPruning
         with torch.inference_mode(False):  # a calibrated event leaves that mode, and then writes to the masks
@@ -112,7 +111,8 @@ class Engine:
                 vars(module).setdefault(DENSE_SHAPES, {})[attribute] = tuple(self._dense_shapes[name])
 
     def summary(self) -> dict[str, Any]:
-        head = {"granularity": self.options.granularity, "progress": self.progress, "drift": self.drift}
+        head: dict[str, Any] = {"granularity": self.options.granularity, "progress": self.progress, "drift": self.drift}
+        head["samples"] = batch_size_of(self.example)  # that the MACs are counted for
         return head | self.strategy.totals() | self.strategy.details()
 
     @torch.no_grad()

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -130,14 +131,15 @@ def pruned_copy(
 ) -> Engine:
     """The engine that has shrunk a copy of `model`."""
     check_model(model)
-    working, parsed = plain_copy(model), Options.parse(options)
-    if calibration is None and parsed.calibrated_dimensions:
-        raise uncalibrated(parsed)
-    if criterion_for(parsed.criterion, False).needs_gradients:
-        for original, duplicate in zip(model.parameters(), working.parameters()):
-            duplicate.grad = original.grad
-    engine = Engine(working, Example.for_model(model, example_inputs, example_kwargs), parsed)
-    engine.step(1.0, calibration=calibration)
-    engine.shrink_in_place()
-    working.zero_grad()
+    with torch.inference_mode(False):  # or the copy could never be trained
+        working, parsed = plain_copy(model), Options.parse(options)
+        if calibration is None and parsed.calibrated_dimensions:
+            raise uncalibrated(parsed)
+        if criterion_for(parsed.criterion, False).needs_gradients:
+            for original, duplicate in zip(model.parameters(), working.parameters()):
+                duplicate.grad = original.grad
+        engine = Engine(working, Example.for_model(model, example_inputs, example_kwargs), parsed)
+        engine.step(1.0, calibration=calibration)
+        engine.shrink_in_place()
+        working.zero_grad()
     return engine

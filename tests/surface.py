@@ -9,7 +9,7 @@ import re
 from prune_kit.cli import main
 
 PACKAGES = ("prune_kit", *(f"prune_kit.{name}" for name in ("callbacks", "graph", "ops", "recipes", "reporting")))
-VERBS = ("fit", "validate", "test", "inspect", "sensitivity", "prune", "export", "report")
+VERBS = ("fit", "validate", "test", "inspect", "sensitivity", "prune", "search", "export", "report")
 
 
 def arguments(name, function):

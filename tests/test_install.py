@@ -40,7 +40,7 @@ def test_the_wheel_is_whole_and_runs_elsewhere(tmp_path):
 
 LOWEST_FIRST = """
     compat ops model graph surgery storage exporting recovery importance options latency planning training
-    engine pruner reporting __init__ callbacks recipes cli __main__
+    engine pruner reporting tradeoff __init__ callbacks recipes cli __main__
 """
 
 

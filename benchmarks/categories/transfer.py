@@ -23,13 +23,12 @@ from statistics import mean, median
 from typing import Any, NamedTuple
 
 import torch
-import torch_pruning
 from torch import Tensor, nn
 
 from benchmarks import cifar
 from benchmarks.catalogue import Row, device_times
 from benchmarks.categories.accuracy import quiet
-from benchmarks.peer import peer_at_macs
+from benchmarks.peer import peer_at_macs, peer_vit
 from prune_kit.callbacks import PruningCallback
 from prune_kit.graph.tracer import count_macs
 
@@ -103,16 +102,8 @@ def peer_network(case: Case, image: Tensor) -> nn.Module:
     if case.row != "vit":
         model = peer_at_macs(model, image, 1 / share, round_to=8 if case.row == "blocks" else None)
         return model if case.recipe.is_pretrained else reinitialised(model)
-    # It can cut a timm ViT's attention only with a rewritten forward, so the MLPs give up all that is needed.
-    hidden = [block.mlp.fc1 for block in model.blocks]
-    whole = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in hidden]
-    in_mlps = sum(2 * layer.weight.numel() for layer in hidden) * model.pos_embed.shape[1] / count_macs(model, image)
-    importance = torch_pruning.importance.GroupMagnitudeImportance(p=1)
-    ratio = (1 - share) / in_mlps
-    torch_pruning.pruner.BasePruner(
-        model, image, importance, pruning_ratio=ratio, ignored_layers=whole, round_to=8
-    ).step()
-    return model
+    in_mlps = sum(2 * block.mlp.fc1.weight.numel() for block in model.blocks) * model.pos_embed.shape[1]
+    return peer_vit(model, image, (1 - share) * count_macs(model, image) / in_mlps)
 
 
 def train(case: Case, data: Path) -> tuple[Row, Path]:

@@ -18,6 +18,7 @@ _VERBS = {
     "inspect": ("verbs", "show a model's channel groups, their cost, and what is protected"),
     "sensitivity": ("verbs", "prune one group at a time and score the result"),
     "prune": ("verbs", "prune in one shot, with no training"),
+    "search": ("verbs", "find the fastest model that loses no more than you can spare"),
     "export": ("verbs", "write a model as ONNX or as a torch.export program"),
     "report": ("verbs", "write an HTML page about a run"),
 }

@@ -32,8 +32,9 @@ from prune_kit.recipes import ImageClassifier, ImageFolder
 from prune_kit.recipes.classifier import Scored
 from prune_kit.recipes.hub import hub_card, is_hub_model
 from prune_kit.recipes.networks import torchvision_model
-from prune_kit.storage.models import load, read
+from prune_kit.storage.models import load
 from prune_kit.storage.paths import is_file, is_folder
+from prune_kit.storage.reading import read
 
 _MISFITS = (RuntimeError, AssertionError, ValueError, IndexError)
 _CONFIGS = (".yaml", ".yml", ".json")
@@ -233,3 +234,12 @@ def _usable(device: str) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"The device {device!r} can't be used: {error}") from error
+
+
+def pick_metric(metrics: Mapping[str, float], name: str | None) -> tuple[str, float]:
+    if not metrics:
+        raise ValueError("The model's validation_step logs no metric.")
+    name = name or next(iter(metrics))
+    if name not in metrics:
+        raise ValueError(f"Validation logs no metric {name!r}. Nearest: {nearest(name, metrics)}.")
+    return name, metrics[name]

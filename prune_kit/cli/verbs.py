@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import signature
 from json import dumps
@@ -18,10 +18,10 @@ import prune_kit
 from prune_kit import reporting
 from prune_kit.callbacks import PruningCallback
 from prune_kit.cli.config import Parser, import_callables
-from prune_kit.cli.loaded import LoadedModel
+from prune_kit.cli.loaded import LoadedModel, pick_metric
 from prune_kit.cli.origins import save_with_origin
+from prune_kit.cli.search import search
 from prune_kit.compat.extras import require
-from prune_kit.model.naming import nearest
 from prune_kit.options import Options, check_count
 from prune_kit.pruner import pruned_copy
 from prune_kit.reporting.figures import sensitivity_figure
@@ -74,7 +74,7 @@ def sensitivity(
     if not loaded.has_loader("val_dataloader"):
         raise ValueError("sensitivity needs validation data with labels. Give a run's config as the model, or --data.")
     trials = MaskedGroups(loaded.network, loaded.example, fractions, **options)
-    metric, baseline = _pick(loaded.validate(loaded.network, val_batches), metric)
+    metric, baseline = pick_metric(loaded.validate(loaded.network, val_batches), metric)
     groups: dict[str, dict[str, Any]] = {}
     for name, removed, masked in tqdm(trials, desc="Sensitivity", unit="model"):
         group = groups.setdefault(name, {"name": name, "removed": [], "values": []})
@@ -112,14 +112,14 @@ def prune(
     scored = val_batches != 0 and loaded.has_loader("val_dataloader")
     score_before = score_after = None
     if scored:
-        metric, score_before = _pick(loaded.validate(loaded.network, val_batches), metric)
+        metric, score_before = pick_metric(loaded.validate(loaded.network, val_batches), metric)
     calibrated = calibration_batches > 0 and loaded.has_loader("train_dataloader")
     batches = loaded.training_batches(calibration_batches) if calibrated else None
     engine = pruned_copy(loaded.network, loaded.example, batches, **options)
     small = engine.model
     save_with_origin(loaded.whole_with(small), loaded.specs, output)
     if scored:
-        _, score_after = _pick(loaded.validate(small, val_batches), metric)
+        _, score_after = pick_metric(loaded.validate(small, val_batches), metric)
     before, after = (measure(network, loaded.example) for network in (loaded.network, small))
     print(
         format_table(before, after, metric if scored else None, score_before, score_after),
@@ -186,6 +186,7 @@ _VERBS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "inspect": (inspect, _LIMITS),
     "sensitivity": (sensitivity, ("criterion", "ignore")),
     "prune": (prune, tuple(signature(Options).parameters)),
+    "search": (search, (*_LIMITS, "criterion", "runtime", "recover")),
     "export": (export, ()),
     "report": (report, ()),
 }
@@ -218,15 +219,6 @@ def run(verb: str, args: list[str]) -> None:
         if option_names:
             keywords["options"] = import_callables({key: given[key] for key in option_names})
         function(**keywords)
-
-
-def _pick(metrics: Mapping[str, float], name: str | None) -> tuple[str, float]:
-    if not metrics:
-        raise ValueError("The model's validation_step logs no metric.")
-    name = name or next(iter(metrics))
-    if name not in metrics:
-        raise ValueError(f"Validation logs no metric {name!r}. Nearest: {nearest(name, metrics)}.")
-    return name, metrics[name]
 
 
 def _check_output(path: str, *suffixes: str) -> None:

@@ -205,6 +205,12 @@ def trace(model: nn.Module, example: Example) -> Tracer:
     return tracer
 
 
+def batch_size_of(example: Example) -> int:
+    """The number of samples that an example's MACs are divided by, wherever they are shown."""
+    inputs = [tensor for tensor in tensors_in((example.args, dict(example.kwargs))) if tensor.ndim > 1]
+    return len(inputs[0]) if inputs else 1
+
+
 def count_macs(model: nn.Module, example_inputs: Any, example_kwargs: Mapping[str, Any] | None = None) -> int:
     """Multiply-adds of one eval forward: those of convs, matrix products, attention and RNNs."""
     return trace(model, Example.of(example_inputs, example_kwargs)).macs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -30,6 +30,13 @@ class Analysis:
     def __init__(self, model: nn.Module, example: Example, ignore: Sequence[Pattern] = ()) -> None:
         self.model, self.example = model, example
         self.ignored = {name for pattern in ignore for name in tensors_matching(model, pattern, "ignore")}
+
+    def limits(self, by_pattern: Mapping[Pattern, float]) -> dict[str, float]:
+        """`max_sparsity` by tensor. A later pattern overrides an earlier one."""
+        limits: dict[str, float] = {}
+        for pattern, limit in by_pattern.items():
+            limits |= dict.fromkeys(tensors_matching(self.model, pattern, "max_sparsity"), limit)
+        return limits
 
     @cached_property
     def channels(self) -> ChannelAnalysis:

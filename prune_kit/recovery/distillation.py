@@ -6,7 +6,6 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ from prune_kit.recovery.reading import mapped
 # Each tensor's rate, over its RMS. A large pretrained model forgets at more than the lowest, and a small one hardly
 # moves there, so short trials climb from it for as long as that helps. Matching features allows one rung more.
 LOWEST_RATE, RUNG, RUNGS = 0.0003, 3.0, 5
-TRIAL_SHARE, FEWEST_TRIAL_STEPS, TRIAL_GAIN = 0.1, 5, 0.95
+TRIAL_SHARE, FEWEST_TRIAL_STEPS, TRIAL_NOISE = 0.1, 5, 1.02
 TRIAL_BOOST = 2.0  # a short run bears a higher rate than a long one
 WARM_UP, CHECKS, FEATURE_WEIGHT = 0.05, 5, 5.0
 FEWEST_SAMPLES_PER_INPUT = 4  # for the last layer, which otherwise learns only the classes that it is shown
@@ -71,15 +70,14 @@ class Distillation:
     def _best_rate(self, rates: list[float], steps: int) -> float:
         if steps < FEWEST_TRIAL_STEPS:
             return rates[0]
-        start, loss = self._lowest, self._train(steps, TRIAL_BOOST * rates[0], 1)
-        if not loss < start:
-            return rates[0] / RUNG
-        for rate, higher in pairwise(rates):
-            # While the first steps are all that counts, the gain grows with the rate, however small it is.
-            previous, loss = loss, self._train(steps, TRIAL_BOOST * higher, 1)
-            if not start - loss > (start - previous) / TRIAL_GAIN:
-                return rate
-        return rates[-1]
+        best, lowest = rates[0] / RUNG, self._lowest
+        for rate in rates:
+            loss = self._train(steps, TRIAL_BOOST * rate, 1)
+            if not loss < TRIAL_NOISE * lowest:
+                break
+            if loss < lowest or rate == rates[0]:
+                best, lowest = rate, min(loss, lowest)
+        return best
 
     def _state(self) -> list[Tensor]:
         return [weight.detach().clone() for weight in self._weights]

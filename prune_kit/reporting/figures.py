@@ -36,7 +36,7 @@ def make_figures(
 
 def widths_figure(summary: Mapping[str, Any]) -> Figure:
     layers = summary["layers"]
-    figure = _figure(10, 4)
+    figure = blank_figure(10, 4)
     axes = figure.subplots()
     if summary["granularity"] == "channel":
         dense, kept = ([layer[key][0] for layer in layers] for key in ("shape", "kept_shape"))
@@ -61,7 +61,7 @@ def ramp_figure(history: Sequence[Mapping[str, Any]]) -> Figure:
     """Each metric by epoch, over the sparsity at that epoch."""
     names = sorted({name for row in history for name in row["metrics"]}, key=lambda n: (not n.startswith("val"), n))
     shown: list[str | None] = [*names[:3]] or [None]
-    figure = _figure(10, 3)
+    figure = blank_figure(10, 3)
     epochs = [row["epoch"] for row in history]
     for name, ramp in zip(shown, figure.subplots(1, len(shown), squeeze=False)[0]):
         ramp.fill_between(epochs, [100 * row["sparsity"] for row in history], color=REMOVED)
@@ -82,7 +82,7 @@ def sensitivity_figure(result: Mapping[str, Any]) -> Figure:
     groups, fractions = result["groups"], result["fractions"]
     changes = [[value - result["baseline"] for value in group["values"]] for group in groups]
     reach = max(abs(change) for row in changes for change in row) or 1
-    figure = _figure(7, 1.5 + 0.2 * len(groups))
+    figure = blank_figure(7, 1.5 + 0.2 * len(groups))
     axes = figure.subplots()
     image = axes.imshow(changes, cmap="PuOr_r", vmin=-reach, vmax=reach, aspect="auto")
     axes.set_xticks(range(len(fractions)), [f"{fraction:.0%}" for fraction in fractions])
@@ -109,7 +109,7 @@ def _filter_sums_figure(filter_sums: Mapping[str, Tensor]) -> Figure:
     names = list(filter_sums)
     names = names[:: -(-len(names) // _MAPS_IN_FIGURE)]
     rows = -(-len(names) // 4)
-    figure = _figure(10, 2.5 * rows)
+    figure = blank_figure(10, 2.5 * rows)
     for place, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, 4, place)
         outputs, inputs = filter_sums[name].shape
@@ -119,7 +119,7 @@ def _filter_sums_figure(filter_sums: Mapping[str, Tensor]) -> Figure:
     return figure
 
 
-def _figure(width: float, height: float) -> Figure:
+def blank_figure(width: float, height: float) -> Figure:
     require("plot", "Plotting")
     # A bare Figure needs no display and is freed like any object, unlike one from pyplot.
     from matplotlib.figure import Figure

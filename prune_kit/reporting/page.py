@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prune_kit.reporting.figures import heat_map, ramp_figure, widths_figure
 from prune_kit.reporting.markup import document, image, table
-from prune_kit.reporting.text import count, describe_cut, shape
+from prune_kit.reporting.text import costs, count, describe_cut, reason, shape
 
 
 def render(
@@ -38,7 +38,7 @@ def _overview(summary: Mapping[str, Any]) -> Iterable[str]:
     yield f"<p>{escape(' '.join(notes + describe_cut(summary)))}</p>"
     rows = [
         (label, count(cost["dense"]), count(cost["kept"]), f"{cost['kept'] / max(cost['dense'], 1):.1%}")
-        for label, cost in (("Parameters", summary["params"]), ("MACs", summary["macs"]))
+        for label, cost in (("Parameters", summary["params"]), ("MACs", costs(summary)["macs"]))
     ]
     yield table(("", "Dense", "Kept", "Share kept"), rows)
 
@@ -56,7 +56,7 @@ def _layers(summary: Mapping[str, Any]) -> Iterable[str]:
 def _protected(groups: Sequence[Mapping[str, Any]]) -> str:
     if not groups:
         return "<p>Nothing was protected.</p>"
-    return table(("Group", "Channels", "Reason"), [(g["name"], str(g["width"] or ""), g["reason"]) for g in groups])
+    return table(("Group", "Channels", "Reason"), [(g["name"], str(g["width"] or ""), reason(g)) for g in groups])
 
 
 def _heat_maps(filter_sums: Mapping[str, Tensor]) -> Iterable[str]:

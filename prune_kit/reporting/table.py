@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from prune_kit.graph.tracer import count_macs
+from prune_kit.graph.tracer import batch_size_of, count_macs
 from prune_kit.latency.probes import wall_seconds
 from prune_kit.model.copying import device_of, scratch_copy
 from prune_kit.model.example import Example
@@ -49,8 +49,7 @@ def measure(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
 
 
 def macs_per_sample(model: nn.Module, example: Example) -> float:
-    inputs = [tensor for tensor in tensors_in((example.args, dict(example.kwargs))) if tensor.ndim > 1]
-    return count_macs(model, example) / (len(inputs[0]) if inputs else 1)
+    return count_macs(model, example) / batch_size_of(example)
 
 
 def _median_seconds(run: Callable[[], object], device: torch.device) -> float:

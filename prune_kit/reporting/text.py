@@ -18,6 +18,17 @@ def shape(sizes: Sequence[int]) -> str:
     return " × ".join(map(str, sizes))
 
 
+def costs(summary: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
+    """The summary's "params", and its "macs" for one sample."""
+    macs = {key: value / summary.get("samples", 1) for key, value in summary["macs"].items()}
+    return {"macs": macs, "params": summary["params"]}
+
+
+def reason(entry: Mapping[str, Any]) -> str:
+    """Why something stays whole, and what would help."""
+    return f"{entry['reason']}. {entry['remedy']}" if entry.get("remedy") else entry["reason"]
+
+
 def describe_cut(summary: Mapping[str, Any]) -> list[str]:
     """What went besides widths, and what the cut cost, as sentences."""
     lines = []
@@ -25,6 +36,9 @@ def describe_cut(summary: Mapping[str, Any]) -> list[str]:
         lines.append(f"Images are resized inside the model, from {shape(sizes['dense'])} to {shape(sizes['kept'])}.")
     if gone := [block["name"] for block in summary.get("blocks", ()) if block["removed"]]:
         lines.append(f"Removed {len(gone)} of {len(summary['blocks'])} blocks: {', '.join(gone)}.")
+    if layers := [layer["name"] for layer in summary.get("unconvertible", ())]:
+        listed = ", ".join(layers[:8]) + ", …" * (len(layers) > 8)
+        lines.append(f"torch.sparse can't convert {len(layers)} of the 2:4 layers: {listed}.")
     if summary.get("speedup"):
         lines.append(f"It was measured at {summary['speedup']:.2f}× the dense model's speed.")
     if summary.get("drift"):
@@ -50,11 +64,11 @@ def format_groups(summary: Mapping[str, Any]) -> str:
         lines += [columns([("Block", "Modules that go with it"), *blocks], "<<"), ""]
     if image := summary.get("resolution"):
         lines += [f"The image, {shape(image['dense'])}, can be resized down to {shape(image['minimum'])}.", ""]
-    if protected := [(group["name"], str(group["width"] or ""), group["reason"]) for group in summary["protected"]]:
+    if protected := [(group["name"], str(group["width"] or ""), reason(group)) for group in summary["protected"]]:
         lines += [columns([("Protected", "Channels", "Reason"), *protected], "<><"), ""]
     totals = [("", "Dense", "Minimum", "Reachable")]
     for label, key in (("MACs", "macs"), ("Parameters", "params")):
-        dense, minimum = summary[key]["dense"], summary[key]["minimum"]
+        dense, minimum = costs(summary)[key]["dense"], costs(summary)[key]["minimum"]
         reachable = math.ceil(minimum / max(dense, 1) * 1e4) / 1e4
         totals.append((label, count(dense), count(minimum), f"keep_{key}={reachable:.4f}"))
     return "\n".join([*lines, columns(totals, "<>>>")])

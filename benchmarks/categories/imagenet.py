@@ -1,0 +1,135 @@
+"""Pretrained ImageNet models with no labels, beside smaller images and Torch-Pruning.
+
+`CALIBRATION_PHOTOS` names a folder of photos, and `LABELLED_PHOTOS` one with a photo for each class, in the classes'
+order. `IMAGENET_ROWS` may pick rows, such as `resnet50-1.5,vit_b-peers`.
+"""
+
+import copy
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+from torchvision.transforms import v2
+
+import prune_kit
+from benchmarks.catalogue import Row, device_times
+from benchmarks.peer import peer_pruned, peer_vit
+from benchmarks.pretrained import normalised, pretrained
+from prune_kit.graph.tracer import count_macs
+from prune_kit.pruner import pruned_copy
+from prune_kit.reporting.text import describe_cut
+
+NEEDS_GPU = True
+BATCH = 256
+TIMED, BUT_RESOLUTION = {"runtime": "cuda_graph", "dimensions": "all"}, {"dimensions": ["channels", "heads", "blocks"]}
+CUTS = {
+    "resnet50-1.5": TIMED | {"speedup": 1.5},
+    "resnet50-2": TIMED | {"speedup": 2.0},
+    "vit_b-1.5": TIMED | {"speedup": 1.5},
+    "vit_b-2": TIMED | {"speedup": 2.0},
+    "resnet50-1.4": TIMED | BUT_RESOLUTION | {"speedup": 1.4},
+    "vit_b-1.3": TIMED | BUT_RESOLUTION | {"speedup": 1.3},
+    "resnet50-channels": {"keep_macs": 0.5},
+    "resnet50-2:4": {"granularity": "2:4"},
+    "resnet50-unrecovered": {"keep_macs": 0.5, "recover": 0},
+}
+ROWS = [*CUTS, "resnet50-peers", "vit_b-peers", "resnet50-search", "vit_b-search"]
+SIZES = {"resnet50": (192, 176, 160, 144, 128), "vit_b": (192, 176, 160, 144)}
+PEER_RATIOS = {"resnet50": (0.25, 0.5), "vit_b": (0.4, 0.7)}
+
+
+@cache
+def photos(variable: str) -> Tensor:
+    """Bytes, on the CPU, so that they count in no row's memory."""
+    crop = v2.Compose([v2.Resize(256), v2.CenterCrop(224), v2.PILToTensor()])
+    paths = sorted(path for path in Path(os.environ[variable]).iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
+    with ThreadPoolExecutor() as pool:
+        return torch.stack(list(pool.map(lambda path: crop(Image.open(path).convert("RGB")), paths)))
+
+
+class Problem:
+    """The model in bfloat16 and channels_last, as it is timed and scored."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.model = name, pretrained(name).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+        self.calibration = normalised(photos("CALIBRATION_PHOTOS"), name).split(64)
+        self.batch = self.inputs(photos("CALIBRATION_PHOTOS")[:BATCH])
+
+    def inputs(self, images: Tensor) -> Tensor:
+        return normalised(images.cuda(), self.name).to(torch.bfloat16, memory_format=torch.channels_last)
+
+    @torch.no_grad()
+    def top1(self, model: nn.Module) -> float:
+        guesses = torch.cat([model(self.inputs(part)).argmax(1) for part in photos("LABELLED_PHOTOS").split(BATCH)])
+        return float((guesses.cpu() == torch.arange(len(guesses))).float().mean())
+
+    @torch.no_grad()
+    def row(self, contestant: str, model: nn.Module, **more: object) -> Row:
+        calls = {"dense": partial(self.model, self.batch), "other": partial(model, self.batch)}
+        dense, other = map(median, device_times(calls, repeats=7).values())
+        macs = count_macs(model, self.batch[:1]) / count_macs(self.model, self.batch[:1])
+        figures = {"macs_kept": macs, "speed": dense / other, "top1": 100 * self.top1(model)}
+        return {"model": self.name, "contestant": contestant} | figures | more
+
+    def ours(self, row: str) -> Iterator[Row]:
+        options = CUTS[row]
+        torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        engine = pruned_copy(self.model, self.batch[: None if "speedup" in options else 1], self.calibration, **options)
+        torch.cuda.synchronize()
+        cost = {"seconds": time.perf_counter() - start, "peak_GB": torch.cuda.max_memory_allocated() / 1e9}
+        yield self.row(row, engine.model, **cost, cut=" ".join(describe_cut(engine.summary())))
+
+    def peers(self) -> Iterator[Row]:
+        yield self.row("dense", self.model)
+        for size in SIZES[self.name]:
+            yield self.row(f"resized to {size}", Resized(self.model, size))
+        for ratio in PEER_RATIOS[self.name]:
+            model, image = copy.deepcopy(self.model).float(), self.batch[:1].float()
+            model = peer_vit(model, image, ratio) if self.name == "vit_b" else peer_pruned(model, image, ratio, 8)
+            torch.optim.swa_utils.update_bn(self.calibration, model, "cuda")
+            yield self.row(f"Torch-Pruning, ratio {ratio}", model.bfloat16().eval())
+
+    def search(self) -> Iterator[Row]:
+        start = time.perf_counter()
+        found = prune_kit.search(
+            self.model, self.batch, self.calibration, evaluate=self.top1, max_drop=0.03, runtime="cuda_graph"
+        )
+        cost = {"seconds": time.perf_counter() - start, "evaluations": len(found.points)}
+        yield self.row("search", found.model, **cost, cut=found.best.cut)
+
+
+class Resized(nn.Module):
+    """The dense model on smaller images, with timm's own resampling of any position embedding."""
+
+    def __init__(self, model: nn.Module, size: int) -> None:
+        super().__init__()
+        self.model, self.size = copy.deepcopy(model), size
+        if hasattr(model, "set_input_size"):
+            self.model.set_input_size(size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(F.interpolate(images, self.size, mode="bilinear"))
+
+
+def run() -> Iterator[Row]:
+    if missing := {"CALIBRATION_PHOTOS", "LABELLED_PHOTOS"} - os.environ.keys():
+        yield {"skipped": f"{min(missing)} names no folder"}
+        return
+    warnings.simplefilter("ignore")
+    problem = None
+    for row in os.environ.get("IMAGENET_ROWS", ",".join(sorted(ROWS))).split(","):
+        if row not in ROWS:
+            raise ValueError(f"IMAGENET_ROWS has {row!r}; choose from {', '.join(ROWS)}.")
+        name, _, kind = row.partition("-")
+        problem = problem if problem and problem.name == name else Problem(name)
+        yield from problem.ours(row) if row in CUTS else getattr(problem, kind)()

@@ -1,0 +1,61 @@
+"""Pruned models for any number of speed-ups, from one analysis, one calibration and one set of timings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from prune_kit.engine import Engine
+from prune_kit.model.copying import plain_copy
+from prune_kit.model.example import Example
+from prune_kit.model.naming import named_tensors
+from prune_kit.options import Options
+from prune_kit.planning.choices import Choice, Counts, Dimensions
+from prune_kit.planning.planner import Planner
+from prune_kit.planning.prices import TimedPrices
+from prune_kit.reporting.text import shape
+
+
+class Candidates:
+    """`speedup` in `options` is a placeholder: each request names its own."""
+
+    def __init__(self, model: nn.Module, example: Example, calibration: Iterable[Any], options: Options) -> None:
+        engine = Engine(plain_copy(model), example, options)
+        self._dimensions = dimensions = Dimensions(engine.analysis, options, engine.analysis.limits(options.limits))
+        self._repair, self._prices = engine.repair(calibration), TimedPrices(dimensions, Counts(dimensions))
+        inputs = engine.scoring_inputs(engine.score(), self._repair.batches)
+        self._planner = Planner(dimensions, self._prices, self._repair, engine.criterion(True), inputs)
+        self.dense, self.judge = engine.model, self._repair.judge
+
+    def furthest(self) -> float:
+        return 1 / self._prices.share(self._dimensions.smallest())
+
+    def pruned(self, speedup: float) -> tuple[nn.Module, float, str]:
+        """The model, its measured speed-up, and what was cut."""
+        choice, repaired = self._planner.best(1 / speedup)
+        return self._built(choice, self._repair.changes(repaired))
+
+    def resized(self, speedup: float) -> tuple[nn.Module, float, str] | None:
+        """What a user would get from smaller images, with no pruning and no recovery."""
+        choice = self._planner.resized(1 / speedup)
+        return self._built(choice, {}) if choice else None
+
+    def _built(self, choice: Choice, changes: Mapping[str, Tensor]) -> tuple[nn.Module, float, str]:
+        dimensions, model, parts = self._dimensions, plain_copy(self.dense), []
+        dimensions.resizing(choice).apply(model)
+        tensors = named_tensors(model)
+        for name, values in changes.items():
+            tensors[name].copy_(values)
+        if choice.size:
+            parts.append(f"images of {shape(choice.size)}")
+        if choice.branches:
+            parts.append(f"{len(choice.branches)} of {len(dimensions.branches)} blocks removed")
+        if dimensions.widths and (keep := self._planner.keep(choice)) is not None:
+            dimensions.widths.set_keep(keep)
+            dimensions.widths.check_shrink(model)
+            dimensions.widths.plan().apply(model)
+            parts.append(f"{dimensions.widths.totals()['sparsity']:.0%} of the channels removed")
+        dimensions.removal(choice).apply(model)
+        return model, 1 / self._prices.share(choice), ", ".join(parts)

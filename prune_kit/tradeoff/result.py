@@ -1,0 +1,87 @@
+"""What a search found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from prune_kit.reporting.text import columns, count
+
+DENSE, PRUNED, RESIZED = "dense", "pruned", "resize alone"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Point:
+    """One model that was timed and evaluated. `metric` is None if that failed, and `error` then says why."""
+
+    kind: str
+    speedup: float
+    metric: float | None
+    macs: float
+    params: int
+    file_bytes: int
+    cut: str
+    error: str | None = None
+    model: nn.Module = field(repr=False)
+
+
+@dataclass(kw_only=True)
+class Found:
+    """`points` has the dense model first, then the others from the slowest on."""
+
+    points: list[Point]
+    metric_name: str
+    max_drop: float | None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def best(self) -> Point:
+        """The fastest within `max_drop`, or with no such limit, the fastest that has a metric."""
+        dense = self.points[0]
+        return max([dense, *filter(self.accepts, self.points)], key=lambda point: point.speedup)
+
+    @property
+    def model(self) -> Any:
+        return self.best.model
+
+    def accepts(self, point: Point) -> bool:
+        dense = self.points[0].metric
+        if point.metric is None or dense is None:
+            return False
+        return self.max_drop is None or dense - point.metric <= self.max_drop * (1 + 1e-9)
+
+    @property
+    def verdict(self) -> str:
+        dense, best = self.points[0], self.best
+        limit = "" if self.max_drop is None else f" within a drop of {self.max_drop:g}"
+        if best is dense or best.metric is None or dense.metric is None:
+            return f"No faster model was found{limit}, so the result is the dense one."
+        return (
+            f"The fastest model{limit} runs {best.speedup:.2f}× as fast as the dense one, and its {self.metric_name} "
+            f"is {best.metric:.4f} against {dense.metric:.4f} ({best.metric - dense.metric:+.4f})."
+        )
+
+    def rows(self) -> list[tuple[str, ...]]:
+        """A header, then a row for each point."""
+        rows = [("", "Speed", self.metric_name, "MACs", "Parameters", "File size", "Cut")]
+        for point in self.points:
+            name, metric = (
+                point.kind + " (chosen)" * (point is self.best),
+                "-" if point.metric is None else f"{point.metric:.4f}",
+            )
+            sizes = count(point.macs), count(point.params), count(point.file_bytes, "B")
+            rows.append((name, f"{point.speedup:.2f}×", metric, *sizes, point.cut))
+        return list(rows)
+
+    def as_json(self) -> dict[str, Any]:
+        points = [{key: value for key, value in vars(point).items() if key != "model"} for point in self.points]
+        head = {"verdict": self.verdict, "metric": self.metric_name, "max_drop": self.max_drop, "notes": self.notes}
+        return head | {
+            "chosen": next(at for at, point in enumerate(self.points) if point is self.best),
+            "points": points,
+        }
+
+    def __str__(self) -> str:
+        return "\n".join([columns(self.rows(), "<>>>>><"), *self.notes, self.verdict])

@@ -1,0 +1,188 @@
+"""The fastest model that loses no more than the user can spare."""
+
+from __future__ import annotations
+
+import io
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from prune_kit.model.checks import check_model
+from prune_kit.model.copying import plain_copy, scratch_copy
+from prune_kit.model.errors import first_line
+from prune_kit.model.example import Example
+from prune_kit.options import TARGETS, Options, check_number
+from prune_kit.reporting.table import macs_per_sample
+from prune_kit.tradeoff.candidates import Candidates
+from prune_kit.tradeoff.result import DENSE, PRUNED, RESIZED, Found, Point
+
+DEFAULT_SPEEDUPS = (1.25, 1.5, 2.0)
+# With `max_drop`, the speed-up climbs until one loses too much, and then the gap is halved.
+FIRST_SPEEDUP, CLIMB, TRIES, TRIES_WITH_A_RESIZE = 1.5, 4 / 3, 4, 3
+SMALLEST_GAP = 1.04
+
+
+def search(
+    model: nn.Module,
+    example_inputs: Any,
+    calibration: Iterable[Any],
+    *,
+    evaluate: Callable[[nn.Module], float] | None = None,
+    max_drop: float | None = None,
+    speedups: Sequence[float] | None = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Found:
+    """Prune `model` to several measured speeds and evaluate each. `model` is left alone. docs/search.md has the rest.
+
+    `evaluate(model)` returns a number, higher being better, and `max_drop` is in its units. By default the metric is
+    agreement with the dense model on held-out calibration data. The result has `.points`, and `.model`: the fastest
+    within `max_drop`.
+    """
+    parsed = _checked(evaluate, max_drop, speedups, options)
+    if calibration is None:
+        raise ValueError("search needs calibration batches. They need no labels.")
+    check_model(model)
+    fixed = sorted(set(speedups or (DEFAULT_SPEEDUPS if max_drop is None else ())))
+    most = 1 + (2 * len(fixed) or TRIES + TRIES_WITH_A_RESIZE)
+    tqdm.write(f"The search takes at most {most} evaluations.", file=sys.stderr)
+    example = Example.for_model(model, example_inputs, example_kwargs)
+    with _working():
+        candidates = Candidates(model, example, calibration, parsed)
+    with tqdm(desc="Searching", total=most, unit="model", leave=False, disable=None) as progress:
+        run = _Search(candidates, example, evaluate, max_drop, progress)
+        try:
+            run.through(fixed) if fixed else run.towards_the_drop()
+        except KeyboardInterrupt:
+            run.note("The search was interrupted. The points that were finished are kept.")
+    if max_drop is not None and run.found.best is run.found.points[0]:
+        warnings.warn(run.found.verdict, stacklevel=2)
+    return run.found
+
+
+def _checked(evaluate: Any, max_drop: Any, speedups: Any, options: dict[str, Any]) -> Options:
+    if given := [name for name in TARGETS if options.get(name) is not None]:
+        raise ValueError(f"search chooses the target itself, so leave out {given[0]}. Give max_drop or speedups.")
+    if evaluate is not None and not callable(evaluate):
+        raise TypeError(f"evaluate must be a function from a model to a number; got a {type(evaluate).__name__}.")
+    if max_drop is not None and evaluate is None:
+        check_number(
+            "max_drop", max_drop, lambda value: 0 <= value < 1, "a fraction of the agreement, from 0 to below 1"
+        )
+    elif max_drop is not None:
+        check_number("max_drop", max_drop, lambda value: value >= 0, "at least 0, in the metric's units")
+    if speedups is not None and not (isinstance(speedups, list | tuple) and speedups):
+        raise TypeError(f"speedups must be a list such as [1.5, 2]; got {speedups!r}.")
+    for speedup in speedups or ():
+        check_number("Each of speedups", speedup, lambda value: value > 1, "a factor above 1, such as 1.5")
+    return Options.parse(options | {"dimensions": options.get("dimensions") or "all", "speedup": FIRST_SPEEDUP})
+
+
+@contextmanager
+def _working() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class _Search:
+    def __init__(
+        self,
+        candidates: Candidates,
+        example: Example,
+        evaluate: Callable[[nn.Module], float] | None,
+        max_drop: float | None,
+        progress: tqdm[Any],
+    ) -> None:
+        self._candidates, self._example, self._evaluate, self._progress = candidates, example, evaluate, progress
+        name = "metric"
+        if evaluate is None:
+            with _working():
+                drift = candidates.judge(candidates.dense)
+            if drift is None:
+                raise ValueError("This model's outputs can't be compared with the dense model's, so give evaluate.")
+            name = "agreement" if drift.agreement is not None else "similarity"
+        # Without the dense model's metric no other means anything, so an error here ends the search.
+        dense = self._point(DENSE, candidates.dense, 1.0, "", self._metric(candidates.dense))
+        self.found = Found(points=[dense], metric_name=name, max_drop=max_drop)
+        with _working():
+            self._furthest = candidates.furthest()
+
+    def note(self, text: str) -> None:
+        self.found.notes.append(text)
+        warnings.warn(text, stacklevel=1)
+
+    def through(self, speedups: Sequence[float]) -> None:
+        for speedup in speedups:
+            if speedup > self._furthest:
+                self.note(f"{speedup:g}× is out of reach: the smallest model allowed runs at {self._furthest:.2f}×.")
+            else:
+                self._try(speedup, with_resize=True)
+
+    def towards_the_drop(self) -> None:
+        good, bad = 1.0, math.inf
+        for attempt in range(TRIES):
+            speedup = math.sqrt(good * bad) if bad < math.inf else max(FIRST_SPEEDUP, CLIMB * good)
+            speedup = min(speedup, self._furthest / SMALLEST_GAP)
+            if speedup < SMALLEST_GAP * good:
+                return
+            if not any(map(self.found.accepts, self._try(speedup, with_resize=attempt < TRIES_WITH_A_RESIZE))):
+                bad = speedup
+            good = self.found.best.speedup
+            bad = bad if bad > good else math.inf
+
+    def _try(self, speedup: float, with_resize: bool) -> list[Point]:
+        points = []
+        for kind, build in ((PRUNED, self._candidates.pruned), (RESIZED, self._candidates.resized))[: 1 + with_resize]:
+            try:
+                with _working():
+                    built = build(speedup)
+            except (ValueError, RuntimeError) as error:  # such as no memory: the finished points are worth more
+                self.note(f"No model was made for {speedup:.2f}×: {first_line(error)}")
+                continue
+            if not built or (
+                kind == RESIZED and any((one.kind, one.cut) == (kind, built[2]) for one in self.found.points)
+            ):
+                continue
+            try:
+                points.append(self._point(kind, *built, self._metric(built[0])))
+            except Exception as error:  # the user's function can raise anything
+                points.append(self._point(kind, *built, None, first_line(error)))
+                self.note(f"The model for {speedup:.2f}× could not be evaluated: {first_line(error)}")
+            self.found.points[1:] = sorted([*self.found.points[1:], points[-1]], key=lambda point: point.speedup)
+        return points
+
+    def _metric(self, model: nn.Module) -> float:
+        self._progress.update()
+        if self._evaluate is None:
+            with _working():
+                drift = self._candidates.judge(scratch_copy(model).float())
+            if drift is None:
+                raise ValueError("Its outputs can't be compared with the dense model's.")
+            return 1 - drift.relative_error if drift.agreement is None else drift.agreement
+        # A copy, since a Trainer moves what it is given.
+        if not math.isfinite(metric := float(self._evaluate(plain_copy(model)))):
+            raise ValueError(f"evaluate returned {metric}.")
+        return metric
+
+    def _point(
+        self, kind: str, model: nn.Module, speedup: float, cut: str, metric: float | None, error: str | None = None
+    ) -> Point:
+        torch.save(model.state_dict(), saved := io.BytesIO())
+        return Point(
+            kind=kind,
+            speedup=speedup,
+            metric=metric,
+            macs=macs_per_sample(model, self._example),
+            params=sum(parameter.numel() for parameter in model.parameters()),
+            file_bytes=saved.tell(),
+            cut=cut,
+            error=error,
+            model=model,
+        )

@@ -1,0 +1,92 @@
+import copy
+import json
+import math
+
+import pytest
+import torch
+
+from prune_kit import search
+from prune_kit.planning import analysis
+from prune_kit.tradeoff.page import search_page
+from tests.engine.helpers import macs, parameters, same_state
+from tests.engine.test_blocks import images, residual_net
+from tests.engine.test_planner import smooth
+from tests.latency.fakes import FakeDevice
+
+X, DEVICE = torch.zeros(2, 3, 32, 32), FakeDevice()
+
+
+def searched(model=None, **options):
+    options = {"runtime": DEVICE, "recover": 0, "dimensions": ["blocks", "resolution"]} | options
+    return search(model or residual_net(2, 8), images(2), [smooth(16)], **options)
+
+
+def by_speed(dense, slope):
+    """A metric that falls as the model gets faster."""
+    return lambda model: 1 - slope * (DEVICE.exact(dense, X) / DEVICE.exact(model, X) - 1)
+
+
+def test_each_point_describes_its_model_and_the_analysis_is_shared(monkeypatch):
+    model, analyses, analyse = residual_net(2, 16), [], analysis.analyse
+    monkeypatch.setattr(analysis, "analyse", lambda *args: analyses.append(1) or analyse(*args))
+    state, found = copy.deepcopy(model.state_dict()), searched(model, speedups=[2, 1.3], dimensions=None)
+    assert sorted(point.kind for point in found.points) == ["dense", "pruned", "pruned", "resize alone", "resize alone"]
+    for point in found.points:
+        assert point.speedup == pytest.approx(DEVICE.exact(model, X) / DEVICE.exact(point.model, X))
+        assert (point.macs, point.params) == (macs(point.model, X[:1]), parameters(point.model))
+    assert found.points[0].metric == 1 and found.metric_name == "agreement" and found.best.speedup >= 2
+    assert analyses == [1] and same_state(model, state)
+
+
+@pytest.mark.parametrize(("max_drop", "least", "most"), [(0.15, 2, 2.5), (0.035, 1.1, 1.35)])
+def test_it_returns_the_fastest_that_it_found_within_the_drop(max_drop, least, most, capsys):
+    model, seen = residual_net(2, 8), []
+    found = searched(
+        model, evaluate=lambda each: seen.append(by_speed(model, 0.1)(each)) or seen[-1], max_drop=max_drop
+    )
+    assert "at most 8 evaluations" in capsys.readouterr().err and len(seen) <= 8
+    assert by_speed(model, 0.1)(found.model) == min(value for value in seen if value >= 1 - max_drop)
+    assert least <= found.best.speedup <= most and f"{found.best.speedup:.2f}×" in found.verdict
+
+
+def test_with_none_within_the_drop_it_says_so_and_returns_the_dense_model():
+    model = residual_net(2, 8)
+    with pytest.warns(UserWarning, match="No faster model was found within a drop of 0.001"):
+        found = searched(model, evaluate=by_speed(model, 1), max_drop=0.001)
+    assert same_state(found.model, model.state_dict()) and found.model is not model
+
+
+@pytest.mark.parametrize(("fault", "points"), [(OSError("<b>gone"), 5), (math.nan, 5), (KeyboardInterrupt(), 3)])
+def test_a_failed_evaluation_loses_no_finished_point(fault, points):
+    answers = iter([1.0, 0.9, 0.8, fault, 0.1])
+
+    def evaluate(_):
+        if isinstance(answer := next(answers), BaseException):
+            raise answer
+        return answer
+
+    with pytest.warns(UserWarning, match="could not be evaluated|interrupted"):
+        found = searched(evaluate=evaluate, speedups=[1.3, 2], max_drop=0.15)
+    assert len(found.points) == points and found.best.metric == 0.9
+    assert json.loads(json.dumps(found.as_json(), allow_nan=False))["points"][0]["metric"] == 1
+    assert "<b>" not in search_page(found, "<b>")
+
+
+def test_a_speed_out_of_reach_is_noted():
+    with pytest.warns(UserWarning, match="1e\\+06× is out of reach"):
+        assert len(searched(speedups=[1e6]).points) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep_macs": 0.5}, "leave out keep_macs"),
+        ({"max_drop": 3}, "For 3%, write 0.03"),
+        ({"speedups": [0.5]}, "above 1"),
+        ({"speedups": 2}, "must be a list"),
+        ({"evaluate": "accuracy"}, "must be a function"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        searched(**options)
