@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from prune_kit.reporting.markup import document, image, table
-from prune_kit.reporting.text import costs, count, describe_cut
+from prune_kit.reporting.text import count, describe_cut
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,8 +46,8 @@ def render_comparison(title: str, runs: Mapping[str, Run]) -> str:
 def _control(runs: Mapping[str, Run]) -> str | None:
     """A run that is on target, with nothing cut. One that has only not begun to cut is not fully trained."""
     for name, run in runs.items():
-        totals = costs(run.summary).values()
-        if run.history and run.summary["progress"] == 1 and all(cost["kept"] == cost["dense"] for cost in totals):
+        costs = run.summary["macs"], run.summary["params"]
+        if run.history and run.summary["progress"] == 1 and all(cost["kept"] == cost["dense"] for cost in costs):
             return name
     return None
 
@@ -61,9 +61,7 @@ def _rows(runs: Mapping[str, Run], control: str | None) -> list[Sequence[str]]:
     ]
     for label, key in (("Parameters", "params"), ("MACs", "macs")):
         costs = [summary[key] for summary in summaries]
-        rows.append(
-            (label, *(f"{count(cost['kept'])} ({cost['kept'] / max(cost['dense'], 1):.0%})" for cost in totals))
-        )
+        rows.append((label, *(f"{count(cost['kept'])} ({cost['kept'] / max(cost['dense'], 1):.0%})" for cost in costs)))
     if any(summary.get("speedup") for summary in summaries):
         rows.append(("Measured speed-up", *(f"{s['speedup']:.2f}×" if s.get("speedup") else "-" for s in summaries)))
     dense = runs[control] if control else None
