@@ -67,10 +67,14 @@ class Tracer(OpenMode):
 
     def run(self, forward: Callable[[nn.Module], Any], *, count_macs: bool) -> None:
         channels = self.channels
-        self._counter = FlopCounterMode(display=False) if count_macs else None
+        self._counter, self._seen_flops = FlopCounterMode(display=False) if count_macs else None, 0
         with marked_numbers(self.model) as sources, self._tracking_modules(), self._counter or ExitStack(), self:
             channels.sources |= sources
             output = forward(self.model)
+        # TorchScript calls no torch function, so only the counter sees a scripted child's work.
+        scripted = [name for name, module in self.model.named_modules() if isinstance(module, torch.jit.ScriptModule)]
+        if count_macs and not all(is_within(name, self.outside) for name in scripted):
+            channels.macs += (self._flops() - self._seen_flops) // 2
         self._protect(plain_tensors(output), OUTPUT)
         # What a model keeps in an object of its own, such as a key-value cache, goes back to the same model.
         channels.unless_heads += [
@@ -124,7 +128,8 @@ class Tracer(OpenMode):
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         before = self._flops()
         output = func(*args, **kwargs)
-        name, module = op_name(func), self._modules[-1]
+        name, module, flops = op_name(func), self._modules[-1], self._flops() - before
+        self._seen_flops += flops
         self.calls[name] += 1
         outputs = list(tensors_in(output))
         is_property = getattr(func, "__name__", "") == "__get__"
@@ -152,7 +157,7 @@ class Tracer(OpenMode):
             else:
                 self.channels.constants.pop(tensor, None)
         if self._counter and not is_within(module, self.outside):
-            self._count(call, (self._flops() - before) // 2, has_rule=rule is not None)
+            self._count(call, flops // 2, has_rule=rule is not None)
             if name in SIZED_OPS | SCALING_OPS and outputs:
                 sides = ((tensor.shape, self.channels.labels(tensor)) for tensor in (call.inputs[0], output))
                 self.steps[name, self.calls[name]] = Step(call.place, next(sides), next(sides), numbers_in(args))

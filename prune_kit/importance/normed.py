@@ -7,15 +7,12 @@ from dataclasses import replace
 
 from prune_kit.compat.fsdp import whole
 from prune_kit.importance.inputs import ScoringInputs
-from prune_kit.model.layers import Layer, computed_weight, pair_sums
+from prune_kit.model.layers import Layer, folded, pair_sums
 
 
 def with_magnitudes(inputs: ScoringInputs, layers: Sequence[Layer]) -> ScoringInputs:
     if not any(layer.magnitude for layer in layers):
         return inputs
-    tensors = inputs.tensors()
-    weights = [
-        computed_weight(tensors, layer.weight, layer.magnitude) if layer.magnitude else whole(weight)
-        for layer, weight in zip(layers, inputs.weights)
-    ]
+    tensors = folded(inputs.tensors(), layers)
+    weights = [whole(tensors[layer.weight]) for layer in layers]
     return replace(inputs, weights=weights, l1=None if inputs.l1 is None else pair_sums(weights).flat)

@@ -66,9 +66,14 @@ def stored_weight(module: nn.Module) -> Tensor | None:
     return steps.original1 if len(steps) == 1 and isinstance(steps[0], WeightNormStep) else None
 
 
-def computed_weight(tensors: Mapping[str, Tensor], direction: str, magnitude: Magnitude) -> Tensor:
-    values = whole(tensors[direction])
-    return values * (whole(tensors[magnitude.name]) / torch.norm_except_dim(values, 2, magnitude.axis))
+def folded(tensors: Mapping[str, Tensor], layers: Sequence[Layer]) -> dict[str, Tensor]:
+    """`tensors`, with the weight that weight norm computes in the place of each layer's direction."""
+    result = dict(tensors)
+    for layer in layers:
+        if layer.magnitude is not None:
+            direction, magnitude = whole(tensors[layer.weight]), whole(tensors[layer.magnitude.name])
+            result[layer.weight] = direction * (magnitude / torch.norm_except_dim(direction, 2, layer.magnitude.axis))
+    return result
 
 
 def find_layers(model: nn.Module, outside: Sequence[str]) -> tuple[list[Layer], list[str]]:

@@ -115,6 +115,10 @@ def _protect_possible_inputs(tracer: Tracer, unreached: dict[str, Conv | nn.Line
     """A layer that never ran may join later, and any result that is as wide as its input might feed it."""
     why = f"may read them in training, which could not be traced ({failure})" if failure else MAY_READ
     readers = {_widths(layer)[0]: name for name, layer in unreached.items()}
+    for name, module in tracer.model.named_modules():
+        if isinstance(module, nn.RNNBase | nn.RNNCellBase) and not is_within(name, tracer.outside):
+            ran = any(tracer.channels.names[weight] in tracer.channels.owned for weight in module.parameters())
+            readers |= {} if ran else {module.input_size: name}
     for ids in tracer.channels.results:
         if reader := readers.get(len(ids)):
             tracer.channels.protect(ids, f"{reader} {why}")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.model.layers import Layer
-from prune_kit.model.naming import named_tensors
 from prune_kit.recovery.batches import Batches
+from prune_kit.recovery.folding import Folding
 from prune_kit.recovery.gram import Gram
 from prune_kit.recovery.moments import input_grams
 from prune_kit.recovery.unknowns import Unknowns, free_entries
@@ -19,11 +19,13 @@ def compensate(
     batches: Batches, pruned: nn.Module, layers: Sequence[Layer], masks: Sequence[tuple[str, Tensor]]
 ) -> None:
     """Change `pruned`, a masked copy of the reference, in place. This needs no pass over the data of its own."""
-    dense, tensors = named_tensors(batches.reference), named_tensors(pruned)
-    free = free_entries(layers, masks, tensors)
+    folding = Folding(batches.reference, pruned, layers, masks)
+    dense, tensors = folding.dense, folding.pruned
+    free = free_entries(layers, folding.masks, tensors)
+    tape = folding.tape(batches.fitted[0]) if folding.normed else batches.tape
     cut = [layer for layer in layers if layer.weight in free and not free[layer.weight].all()]
     for layer, moments in input_grams(batches, cut):
-        unknowns = Unknowns(layer, free[layer.weight], tensors, batches.tape)
+        unknowns = Unknowns(layer, free[layer.weight], tensors, tape)
         lost = layer.outputs_first(dense[layer.weight] - tensors[layer.weight])[unknowns.rows]
         columns = torch.arange(moments.inputs.shape[1], device=lost.device)
         if unknowns.channels is not None:
@@ -32,3 +34,4 @@ def compensate(
         gram, across = Gram(), moments.inputs[:, :, columns]
         gram.rows, gram.inputs, gram.targets = moments.rows, across[:, columns], lost @ across[:, :-1]
         unknowns.fit(gram)
+    folding.unfold()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from prune_kit.graph.call import op_name
 from prune_kit.graph.layer_rules import CONVS
@@ -113,7 +114,7 @@ class LayerWatcher(OpenMode):
     def __init__(self, model: nn.Module, layers: Iterable[Layer]) -> None:
         super().__init__()
         tensors = named_tensors(model)
-        self._model, self._layers = model, {id(tensors[layer.weight]): layer for layer in layers}
+        self._model, self._layers = model, WeakIdKeyDictionary({tensors[layer.weight]: layer for layer in layers})
 
     def run(self, call: Example, watcher: Callable[[LayerCall], Tensor | None], *, gradients: bool = False) -> Any:
         self._watcher = watcher
@@ -126,9 +127,12 @@ class LayerWatcher(OpenMode):
             return Example(call.args, call.kwargs, watched).run(self._model)
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        output = func(*args, **kwargs)
-        layer = self._layers.get(id(weight_argument(op_name(func), args, kwargs)))
-        if layer is None or not uses_as_stored(op_name(func), layer) or not output.numel():
+        output, name = func(*args, **kwargs), op_name(func)
+        if name == "weight_norm" and (normed := self._layers.get(args[0])) and normed.magnitude:
+            self._layers[output] = normed
+        weight = weight_argument(name, args, kwargs)
+        layer = self._layers.get(weight) if isinstance(weight, Tensor) else None
+        if layer is None or not uses_as_stored(name, layer) or not output.numel():
             return output
         changed = self._watcher(LayerCall.of(layer.weight, func, args, kwargs, output))
         return output if changed is None else changed

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from prune_kit.graph.tape import SUMS, Tape
+from prune_kit.graph.tape import SUMS
 from prune_kit.model.layers import Layer
-from prune_kit.model.naming import named_tensors
 from prune_kit.recovery.batches import Batches, blaming_the_batch
+from prune_kit.recovery.folding import Folding
 from prune_kit.recovery.gram import Gram, with_ones
 from prune_kit.recovery.layer_calls import LayerCall
 from prune_kit.recovery.reading import samples_in
@@ -32,8 +32,9 @@ def refit(
 
     Each layer is fed by the pruned and refitted layers before it, so it also makes up for their errors.
     """
-    tensors, sweep = named_tensors(pruned), _Sweep(batches, dense, pruned)
-    free, tape = free_entries(layers, masks, tensors), sweep.replay(0).tape
+    folding = Folding(dense, pruned, layers, masks)
+    tensors, sweep = folding.pruned, _Sweep(batches, dense, folding)
+    free, tape = free_entries(layers, folding.masks, tensors), sweep.replay(0).tape
     firsts = {layer: uses[0] for layer in layers if layer.weight in free and (uses := uses_of(tape, layer))}
     order = sorted(firsts, key=firsts.__getitem__)
     # The most that a batch holds at any layer from each one on.
@@ -44,21 +45,22 @@ def refit(
             _add_errors(gram, replay, unknowns)
         if gram.rows:
             unknowns.fit(gram)
+    folding.unfold()
 
 
 class _Sweep:
     """Batches go through the layers together, each op once. More join as the activations shrink and leave room."""
 
-    def __init__(self, batches: Batches, dense: nn.Module, pruned: nn.Module) -> None:
+    def __init__(self, batches: Batches, dense: nn.Module, folding: Folding) -> None:
         self._calls, self._dense = batches.fitted, dense
-        self._tensors = named_tensors(dense), named_tensors(pruned)
+        self._tensors, self._tape = (folding.dense, folding.pruned), folding.tape
         self._replays: list[Replay] = []
 
     def replay(self, batch: int) -> Replay:
         """This records the batch if it is the next one."""
         if batch == len(self._replays):
             with blaming_the_batch():
-                tape = Tape(self._dense, self._calls[batch])
+                tape = self._tape(self._calls[batch])
             self._replays.append(Replay(tape, self._calls[batch], self._dense, self._tensors))
         return self._replays[batch]
 

@@ -20,6 +20,7 @@ from prune_kit.recovery.distillation import Distillation
 from prune_kit.recovery.drift import Drift, Judge
 from prune_kit.recovery.norms import update_norms
 from prune_kit.recovery.refit import refit
+from prune_kit.surgery.masks import rescale_magnitudes
 from prune_kit.surgery.plan import Plan
 
 REFIT_MACS, FEWEST_REFITTED = 1e11, 256
@@ -64,6 +65,7 @@ class Repair:
         if all(mask.all() for _, mask in cut.masks):
             return self._finished(cut, model)
         tensors = named_tensors(model)
+        rescale_magnitudes(tensors, self._layers, cut.masks)
         apply_masks_([tensors[name] for name, _ in cut.masks], [mask for _, mask in cut.masks])
         with full_precision(self.batches.device):
             compensate(self.batches, model, self._layers, cut.masks)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -17,3 +18,10 @@ def test_the_dense_graph_prices_and_slices_a_model_with_a_smaller_input_and_a_mo
     assert cost.total(np.array([4])) == 4 * 4 * (3 * 4 + 4 * 2)
     slicing(graph, np.arange(16) < 4, model).apply(model)
     assert (model[0].out_channels, model[2].in_channels) == (4, 4)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_scripted_child_counts_unless_it_is_no_part_of_the_network():
+    model, x = nn.Sequential(nn.Linear(3, 4), torch.jit.script(nn.Linear(4, 8)), nn.Linear(8, 2)), torch.randn(1, 3)
+    assert trace(model, Example((x,))).macs == 12 + 32 + 16
+    assert trace(model, Example((x,), outside=("1",))).macs == 12 + 16

@@ -86,13 +86,12 @@ def test_autocast_changes_no_verdict(device):
         assert [layer.out_channels for layer in pruner.shrink()] == [32, 32, 32, 2]
 
 
-def test_a_layer_that_never_ran_keeps_its_inputs():
-    model = Net(
-        lambda net, x: net.out(net.b(net.a(x))), a=conv(3, 12), b=conv(12, 16), out=conv(16, 2), late=conv(12, 2)
-    )
+@pytest.mark.parametrize("late", [conv(12, 2), nn.GRU(12, 2)], ids=["conv", "GRU"])
+def test_a_layer_that_never_ran_keeps_its_inputs(late):
+    model = Net(lambda net, x: net.out(net.b(net.a(x))), a=conv(3, 12), b=conv(12, 16), out=conv(16, 2), late=late)
     pruner, small = halved(model, 3, 4, 4)
     assert "late never ran" in pruner.protected["a"]
-    assert small.late(small.a(X)).shape == (1, 2, 4, 4)
+    assert (small.a.out_channels, small.b.out_channels) == (12, 8)
 
 
 @pytest.mark.parametrize("budget", [0.6, 0.45, 0.3, 0.2])

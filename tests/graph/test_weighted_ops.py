@@ -244,3 +244,12 @@ def test_an_op_with_a_weight_that_cannot_be_counted_gets_a_warning():
     model = Net(lambda net, x: net.pair(x, x), pair=nn.Bilinear(4, 4, 4))
     with pytest.warns(UserWarning, match="MACs leave out bilinear in pair"):
         count_macs(model, torch.randn(1, 4))
+
+
+@pytest.mark.parametrize("granularity", ["channel", "weight"])
+def test_weight_norm_is_refitted(granularity):
+    first, second = (parametrizations.weight_norm(nn.Linear(*sizes)) for sizes in ((12, 32), (32, 6)))
+    plain, refitted = calibrated_errors(
+        nn.Sequential(first, nn.Tanh(), second), 12, sparsity=0.5, granularity=granularity
+    )
+    assert refitted < 0.3 * plain
