@@ -9,7 +9,7 @@ from torch import nn
 
 from prune_kit.compat.pytorch import Conv, own_buffers
 from prune_kit.graph.groups import Graph, Protected, build_graph, ids_of
-from prune_kit.graph.reasons import COMPUTED, DEPENDS, MAY_READ, NEVER_RUNS
+from prune_kit.graph.reasons import COMPUTED, DEPENDS, MAY_READ, NEVER_RUNS, NO_RULE
 from prune_kit.graph.tracer import Tracer, trace
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
@@ -67,13 +67,14 @@ def analyse(model: nn.Module, example: Example, ignored: Collection[str]) -> Cha
 
 
 def _why_no_layer(tracer: Tracer, weight: str | None) -> str:
-    """The first op that stood between the weight and its layer, if one did."""
+    """Names the op that took the weight, if that is one with no rule, such as fake quantisation."""
     if weight is None:
         return COMPUTED
     if (labels := tracer.channels.owned.get(weight)) is None:
         return NEVER_RUNS
     own = set(map(id, labels.values()))
-    return next((reason for ids, reason in tracer.channels.protections if id(ids) in own), COMPUTED)
+    unknown = (reason for ids, reason in tracer.channels.protections if id(ids) in own and reason.endswith(NO_RULE))
+    return next(unknown, COMPUTED)
 
 
 def _weight_name(tracer: Tracer, layer: nn.Module) -> str | None:

@@ -124,6 +124,15 @@ def test_what_is_added_to_a_norms_result_stays_for_the_norms_sake():
     assert "fixed width" not in str(error.value)
 
 
+def test_a_standardised_weight_is_called_computed():
+    def forward(net, x):
+        weight = nn.functional.batch_norm(net.a.weight.view(1, 8, -1), None, None, training=True)
+        return net.out(torch.conv2d(x, weight.view_as(net.a.weight)))
+
+    with pytest.raises(ValueError, match=r"a.*: its weight is computed"):
+        prune_kit.Pruner(Net(forward, a=conv(3, 8), out=conv(8, 2)), X, sparsity=0.5)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_model_that_is_prepared_for_quantisation_is_told_to_prune_first():
     quantization = pytest.importorskip("torch.ao.quantization")
