@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from prune_kit.reporting.markup import document, image, table
-from prune_kit.reporting.text import count, describe_cut
+from prune_kit.reporting.text import costs_of, count, describe_cut
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,7 +60,7 @@ def _rows(runs: Mapping[str, Run], control: str | None) -> list[Sequence[str]]:
         ("Epoch", *(str(run.last["epoch"]) if run.history else "-" for run in runs.values())),
     ]
     for label, key in (("Parameters", "params"), ("MACs", "macs")):
-        costs = [summary[key] for summary in summaries]
+        costs = [costs_of(summary)[key] for summary in summaries]
         rows.append((label, *(f"{count(cost['kept'])} ({cost['kept'] / max(cost['dense'], 1):.0%})" for cost in costs)))
     if any(summary.get("speedup") for summary in summaries):
         rows.append(("Measured speed-up", *(f"{s['speedup']:.2f}×" if s.get("speedup") else "-" for s in summaries)))

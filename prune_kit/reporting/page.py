@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prune_kit.reporting.figures import heat_map, ramp_figure, widths_figure
 from prune_kit.reporting.markup import document, image, table
-from prune_kit.reporting.text import costs, count, describe_cut, reason, shape
+from prune_kit.reporting.text import costs_of, count, describe_cut, reason, shape
 
 
 def render(
@@ -38,7 +38,7 @@ def _overview(summary: Mapping[str, Any]) -> Iterable[str]:
     yield f"<p>{escape(' '.join(notes + describe_cut(summary)))}</p>"
     rows = [
         (label, count(cost["dense"]), count(cost["kept"]), f"{cost['kept'] / max(cost['dense'], 1):.1%}")
-        for label, cost in (("Parameters", summary["params"]), ("MACs", costs(summary)["macs"]))
+        for label, cost in (("Parameters", summary["params"]), ("MACs", costs_of(summary)["macs"]))
     ]
     yield table(("", "Dense", "Kept", "Share kept"), rows)
 

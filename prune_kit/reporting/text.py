@@ -18,7 +18,7 @@ def shape(sizes: Sequence[int]) -> str:
     return " × ".join(map(str, sizes))
 
 
-def costs(summary: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
+def costs_of(summary: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
     """The summary's "params", and its "macs" for one sample."""
     macs = {key: value / summary.get("samples", 1) for key, value in summary["macs"].items()}
     return {"macs": macs, "params": summary["params"]}
@@ -68,7 +68,7 @@ def format_groups(summary: Mapping[str, Any]) -> str:
         lines += [columns([("Protected", "Channels", "Reason"), *protected], "<><"), ""]
     totals = [("", "Dense", "Minimum", "Reachable")]
     for label, key in (("MACs", "macs"), ("Parameters", "params")):
-        dense, minimum = costs(summary)[key]["dense"], costs(summary)[key]["minimum"]
+        dense, minimum = costs_of(summary)[key]["dense"], costs_of(summary)[key]["minimum"]
         reachable = math.ceil(minimum / max(dense, 1) * 1e4) / 1e4
         totals.append((label, count(dense), count(minimum), f"keep_{key}={reachable:.4f}"))
     return "\n".join([*lines, columns(totals, "<>>>")])
