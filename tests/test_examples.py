@@ -15,8 +15,10 @@ from lightning.pytorch import Trainer
 from PIL import Image
 
 import prune_kit
+import prune_kit.recipes
 from tests.callbacks.helpers import conv_weights
 from tests.cli.helpers import macs
+from tests.recipes.samples import write_images
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -91,6 +93,24 @@ def test_timm_resnet(example, monkeypatch):
     script = example("timm_resnet", ".")
     assert 0.6 <= macs(script["small"], 1, 3, 32, 32) / macs(script["model"], 1, 3, 32, 32) <= 0.7
     torch.testing.assert_close(script["reloaded"].eval()(script["images"]), script["small"](script["images"]))
+
+
+def test_fine_tune(example, monkeypatch):
+    def build(*_, num_classes, **__):
+        """Filters that resemble each other, as learnt ones do."""
+        model = timm.models.ResNet(timm.models.resnet.BasicBlock, (1,) * 4, num_classes, channels=(16,) * 4)
+        for weight in conv_weights(model):
+            weight += weight[0].clone()
+        return model
+
+    monkeypatch.setattr(timm, "create_model", build)
+    folder = prune_kit.recipes.ImageFolder
+    monkeypatch.setattr(prune_kit.recipes, "ImageFolder", lambda **options: folder(**options | {"image_size": 32}))
+    script = example("fine_tune", str(write_images(Path("images"), count=4)))
+    assert [row["progress"] for row in script["pruning"].history] == [0, 1, 1, 1]
+    assert script["pruning"].pruner.summary()["drift"]
+    dense = partial(build, num_classes=len(script["data"].classes))
+    assert macs(prune_kit.load(dense(), "pruned.pt"), 1, 3, 32, 32) <= 0.5 * macs(dense(), 1, 3, 32, 32)
 
 
 def test_segmentation(example, monkeypatch):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from prune_kit.compat.collectives import alone
 from prune_kit.compat.patching import replaced
-from prune_kit.compat.pytorch import own_children
+from prune_kit.compat.pytorch import own_children, tree_map_only
 from prune_kit.model.copying import device_of, scratch_copy
 from prune_kit.model.naming import named_modules
 from prune_kit.model.nested import tensors_in
@@ -84,7 +84,12 @@ def _read_only(trainer: Trainer, moment: Moment) -> _StandIn:
 
 def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
     """A copy of a batch of any kind, such as a dataclass, with each tensor changed."""
-    return copying.deepcopy(batch, {id(tensor): change(tensor) for tensor in tensors_in(batch)})
+
+    def changed(part: Any) -> Any:
+        tensors = {id(tensor): change(tensor) for tensor in tensors_in(part)}
+        return copying.deepcopy(part, tensors) if tensors else part
+
+    return tree_map_only(object, changed, batch)
 
 
 def transferred(trainer: Trainer, batch: Any) -> Any:

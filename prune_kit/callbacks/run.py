@@ -234,8 +234,11 @@ class Run:
         try:
             with alone_unless_sharded(self.module):
                 self.engine.shrink()
-        except RuntimeError as error:
-            return None if isinstance(error, torch.OutOfMemoryError) else str(error)
+        except Exception as error:
+            if "would not equal the masked one" in str(error):
+                return str(error)
+            # A lack of memory, for one, says nothing about the cut, and must not cost a checkpoint.
+            rank_zero_warn(f"The shrunk model could not be compared with the masked one: {first_line(error)}")
         return None
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,8 +9,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parameter import is_lazy
 
 from prune_kit.callbacks import PruningCallback
+from prune_kit.callbacks.refitting import have_learnt
 from prune_kit.cli.config import Parser, import_callables
 from prune_kit.cli.origins import (
     CLASSIFIER,
@@ -30,7 +32,7 @@ from prune_kit.storage.paths import is_file
 
 _DEFAULT_EPOCHS = 6
 _DEFAULT_KEEP_MACS = 0.5
-# Late enough that the table's "before" is a model that has learnt something.
+# For random weights: late enough that the table has a score from before the cut.
 _DEMO_RAMP = {"start_epoch": 2, "end_epoch": 4}
 
 
@@ -102,12 +104,18 @@ class _Runs(LightningCLI):
     def _from_section(self, is_open_ended: bool) -> PruningCallback:
         config, unset = self.config.fit, self._parser("fit").get_defaults().pruning
         config.pruning = config.pruning or unset.clone()
-        if is_open_ended and config.pruning == unset:
+        if is_open_ended and config.pruning == unset and not self._is_pretrained(config.ckpt_path):
             config.pruning.update(Namespace(_DEMO_RAMP))
         if config.pruning.granularity == "channel" and all(config.pruning[key] is None for key in TARGETS):
             self._check_default_target_fits(config.ckpt_path)
             config.pruning.keep_macs = _DEFAULT_KEEP_MACS
         return PruningCallback(**import_callables(config.pruning.as_dict()))
+
+    def _is_pretrained(self, path: str | None) -> bool:
+        if not (path and is_file(path)):
+            return have_learnt(weight for weight in self.model.parameters() if not is_lazy(weight) and weight.ndim > 1)
+        saved = read(path)
+        return "optimizer_states" not in saved or bool(saved["callbacks"].get(CALLBACK_KEY, {}).get("chosen_batches"))
 
     @staticmethod
     def _check_default_target_fits(path: str | None) -> None:

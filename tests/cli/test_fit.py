@@ -111,7 +111,7 @@ def test_each_config_runs(command, monkeypatch, path):
         options += f" --data.root {write_fashion(Path('fashion'))}"
     elif kind == "ImageFolder":
         options += f" --data.root {write_images(Path('images'))} --data.num_workers 0"
-        options += " --pruning.runtime tests.cli.test_fit.seconds_by_size"
+        options += " --pruning.runtime tests.cli.test_fit.seconds_by_size" * ("speedup" in config["pruning"])
     elif kind == "CIFAR10":
         pictures = torch.randint(256, (12, 3, 32, 32), dtype=torch.uint8), torch.arange(12) % 10
         monkeypatch.setattr(prune_kit.recipes.CIFAR10, "_read", lambda *_, **__: pictures)
