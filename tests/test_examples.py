@@ -106,7 +106,7 @@ def test_fine_tune(example, monkeypatch):
     monkeypatch.setattr(timm, "create_model", build)
     folder = prune_kit.recipes.ImageFolder
     monkeypatch.setattr(prune_kit.recipes, "ImageFolder", lambda **options: folder(**options | {"image_size": 32}))
-    script = example("fine_tune", str(write_images(Path("images"), count=4)))
+    script = example("fine_tune", str(write_images(Path("images"), count=3)))
     assert [row["progress"] for row in script["pruning"].history] == [0, 1, 1, 1]
     assert script["pruning"].pruner.summary()["drift"]
     dense = partial(build, num_classes=len(script["data"].classes))

@@ -160,12 +160,14 @@ def _over_the_run(trainer: Trainer, copy: nn.Module, sample: Any, now: Moment, f
     last_step = int(steps) - 1 if steps < math.inf else 0
     last = Moment(max((trainer.max_epochs or 0) - 1, now.epoch), max(last_step, now.step), now.batch_index)
     flows: dict[Moment, Flow] = {}
+    unused = flow.bits(copy.parameters())
+    unreached = flow.bits(weight for weight in copy.parameters() if weight.requires_grad)
     for moment in dict.fromkeys([Moment(0, 0, 0), Moment(0, 1, 1), now, last]):
         seen = flow if moment == now else watch(copy, Example((sample,), call=Step(trainer, "", [moment])))
-        adds_use = seen.used & ~union(earlier.used for earlier in flows.values())
-        adds_gradient = seen.reached & ~union(earlier.reached for earlier in flows.values())
-        if not seen.failure and (adds_use or adds_gradient):
-            flows[moment] = seen
+        if not seen.failure and (seen.used & unused or seen.reached & unreached):
+            flows[moment], unused, unreached = seen, unused & ~seen.used, unreached & ~seen.reached
+        if not (unused or unreached):
+            break
     return flows
 
 

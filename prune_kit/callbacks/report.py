@@ -60,7 +60,7 @@ def show(run: Run) -> None:
         if trainer.is_global_zero:
             _log_figures(trainer, engine, run.record.history)
         if run.settings.verbose:
-            run.module.print(_costs(run) + _scores(trainer, run.record.scores))
+            run.module.print(_costs(run) + _scores(trainer, run.record.scores, run.settings.options.fraction_kept < 1))
     except Exception as error:  # no fault in a report is worth a finished run
         rank_zero_warn(f"The run is complete, but its pruning report failed: {first_line(error)}")
 
@@ -75,12 +75,14 @@ def _costs(run: Run) -> str:
     return "\n".join([format_table(before, after), *describe_cut(run.engine.summary())])
 
 
-def _scores(trainer: Trainer, scores: Mapping[str, Mapping[str, Any]]) -> str:
+def _scores(trainer: Trainer, scores: Mapping[str, Mapping[str, Any]], cuts: bool) -> str:
     if "end" not in scores:
         return ""
     modes = {each.monitor: each.mode for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)}
     name = min(scores["end"]["metrics"], key=lambda name: (name not in modes, "val" not in name, "loss" in name))
     values = {key: score["metrics"][name] for key, score in scores.items() if name in score["metrics"]}
+    if not cuts:
+        return f"\n\nNothing was cut. {name} is {values['end']:.4f} at the end, in epoch {scores['end']['epoch']}."
     rows = [(name, "Epoch", "")]
     if "control" in values:
         rows.append(("Before this run", "", f"{values['control']:.4f}"))

@@ -36,7 +36,7 @@ def measure(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
     with sandbox(device):
         latency = _median_seconds(lambda: example.call(model, *inputs, **keywords), device)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
-    shapes = ["×".join(map(str, tensor.shape)) for tensor in tensors_in((inputs, keywords))][:1]
+    shapes = ["×".join(map(str, tensor.shape)) for tensor in tensors_in((inputs, keywords)) if tensor.ndim > 1][:1]
     weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     return {
         "zeros": sum(int((weight == 0).sum()) for weight in weights) / max(sum(map(torch.numel, weights)), 1),
@@ -76,7 +76,7 @@ def format_table(
         change = "" if metric_before is None or metric_after is None else f"{metric_after - metric_before:+.4f}"
         rows.append((metric_name, shown[0], shown[1], change))
     lines = [columns(rows, "<>>>"), f"MACs: one sample. Latency: median, {after['setting']}."]
-    if after["params"] == before["params"]:
+    if all(after[key] == before[key] for key in ("params", "macs")):
         lines.append(
             f"{after['zeros']:.1%} of the weights are zero. "
             "No layer changed shape: zeros alone make a model neither smaller nor faster."

@@ -29,7 +29,7 @@ def transformer():
     module = Module(lambda weights: torch.optim.Adam(weights, 3e-3))
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        module.network = VisionTransformer(16, 2, num_classes=4, embed_dim=16, depth=2, num_heads=4, mlp_ratio=1)
+        module.network = VisionTransformer(8, 2, num_classes=4, embed_dim=16, depth=2, num_heads=4, mlp_ratio=1)
     return module
 
 
@@ -70,7 +70,7 @@ def loader(count=32, **options):
 
 def large_images():
     images, labels = samples(16)
-    return DataLoader(TensorDataset(F.interpolate(images, 16), labels), 8)
+    return DataLoader(TensorDataset(F.interpolate(images, 8), labels), 8)
 
 
 def trainer_with(*callbacks, **options):

@@ -136,7 +136,7 @@ def compiled():
 
 SHRINK = {"shrink_at_target": True}
 AT_START = {"start_epoch": 0, "end_epoch": 0}
-RESIZED = {"dimensions": ["blocks", "resolution"], "keep_macs": 0.15}
+RESIZED = {"dimensions": ["blocks", "resolution"], "keep_macs": 0.35}
 CASES = {
     "ddp": lambda: ddp({}, exact, precision="64-true"),
     "ddp, shrunk": lambda: ddp(SHRINK, exact, folder="ddp", precision="64-true"),

@@ -53,7 +53,7 @@ def test_all_cases(device, tmp_path):
 
     torch.testing.assert_close(first["ddp, shrunk"]["small"], first["ddp"]["small"])
     torch.testing.assert_close(first["ddp, sharded optimizer"]["small"], first["ddp"]["small"])
-    assert first["ddp, resized"]["weights"]["network.pos_embed"].shape[1] < 65
+    assert first["ddp, resized"]["weights"]["network.pos_embed"].shape[1] < 17
     if device.type == "cpu":  # cuDNN's gradients are not the same to the bit
         same(first["ddp, shrunk, resumed"]["weights"], first["ddp, shrunk"]["weights"])
         same(first["fsdp, resumed"]["weights"], first["fsdp"]["weights"])

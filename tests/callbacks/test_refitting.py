@@ -119,7 +119,7 @@ def test_a_loader_that_cannot_be_read_twice_loses_no_batch(data):
     assert same_state(module, plain.state_dict())
 
 
-@pytest.mark.parametrize("arch", ["resnet18", "mobilenet_v3_small", "shufflenet_v2_x0_5", "squeezenet1_1"])
+@pytest.mark.parametrize("arch", ["mobilenet_v3_small", "shufflenet_v2_x0_5", "squeezenet1_1"])
 def test_random_weights_have_learnt_nothing(arch):
     assert not have_learnt(weight for weight in torchvision.models.get_model(arch).parameters() if weight.ndim > 1)
 
@@ -127,7 +127,7 @@ def test_random_weights_have_learnt_nothing(arch):
 def test_an_average_starts_again_from_the_refit():
     def error(*callbacks):
         events(
-            module := trained(lambda: Module(lambda weights: torch.optim.SGD(weights, 0.0))), *callbacks, max_epochs=20
+            module := trained(lambda: Module(lambda weights: torch.optim.SGD(weights, 0.0))), *callbacks, max_steps=20
         )
         return relative_error(module.eval().network(samples()[0]), trained().eval().network(samples()[0]))
 

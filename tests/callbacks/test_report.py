@@ -10,7 +10,7 @@ from prune_kit.callbacks import PruningCallback
 from prune_kit.reporting.text import count
 from tests.callbacks.helpers import SHAPE, Module, Network, fit, loader, trainer_with
 from tests.callbacks.test_refitting import trained
-from tests.engine.helpers import macs
+from tests.engine.helpers import macs, same_state
 
 
 def rows(text):
@@ -44,3 +44,10 @@ def test_macs_are_for_one_sample(capsys):
     module.forward, module.example_input_array = module.network.forward, torch.randn(4, *SHAPE)
     fit(module, PruningCallback(keep_macs=0.5), max_epochs=1)
     assert rows(capsys.readouterr().out)["MACs"][0] == count(macs(Network(), torch.randn(1, *SHAPE)))
+
+
+def test_the_control_run_cuts_nothing_and_says_so(capsys):
+    fit(control := trained(), PruningCallback(keep_macs=1), max_epochs=1)
+    assert "Nothing was cut. val_loss is" in capsys.readouterr().out
+    fit(dense := trained(), max_epochs=1)
+    assert same_state(control, dense.state_dict())

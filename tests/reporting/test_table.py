@@ -47,3 +47,7 @@ def test_table_says_that_zeros_alone_gain_nothing():
     assert "80.0% of the weights are zero" in table
     assert "zeros alone" in table
     assert table.splitlines()[5].split() == ["val_acc", "-", "0.9000"]
+
+
+def test_a_resize_is_not_taken_for_zeros():
+    assert "zeros alone" not in format_table(BEFORE, BEFORE | {"macs": 1e9, "zeros": 0.0})
