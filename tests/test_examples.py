@@ -121,3 +121,18 @@ def test_segmentation(example, monkeypatch):
     assert 0.48 <= macs(small, 1, 3, 64, 64) / macs(build(), 1, 3, 64, 64) <= 0.5
     assert small(torch.randn(1, 3, 64, 64)).shape == (1, 4, 64, 64)
     assert "LR-ASPP on discs" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_huggingface_trainer(example):
+    script = example("huggingface_trainer")
+    small, images = script["small"], script["images"]
+    assert 0.45 <= macs(small, 1, 1, 8, 8) / macs(script["build"](), 1, 1, 8, 8) <= 0.5
+    torch.testing.assert_close(small(images).logits, script["model"].cpu().eval()(images).logits, atol=1e-4, rtol=0)
+    assert torch.equal(script["reloaded"].eval()(images).logits, small(images).logits)
+
+
+def test_unet(example):
+    script = example("unet")
+    assert 0.35 <= macs(script["small"], 1, 1, 16, 16) / macs(script["model"], 1, 1, 16, 16) <= 0.4
+    assert script["after"] > script["before"] - 0.02 > 0.8
+    torch.testing.assert_close(prune_kit.load(script["UNet"](), "unet.pt").state_dict(), script["small"].state_dict())

@@ -68,7 +68,7 @@ class ImageClassifier(Scored):
         arch: str = "resnet18",
         weights: str | None = None,
         num_classes: int | None = None,
-        classes: list[str] | None = None,
+        classes: tuple[str, ...] | None = None,
         image_shape: tuple[int, int, int] | None = None,
         small_stem: bool | None = None,
         lr: float = 0.05,

@@ -40,7 +40,7 @@ class ImageFolder(ImageData):
         image_size: int | None = None,
         val_fraction: float = 0.1,
         num_workers: int = 4,
-        classes: list[str] | None = None,
+        classes: tuple[str, ...] | None = None,  # jsonargparse takes quadratic time over a list
         preprocessing: str | None = None,
     ) -> None:
         self._card = hub_card(preprocessing) if preprocessing else None
@@ -51,7 +51,7 @@ class ImageFolder(ImageData):
         self.root = existing_folder(root)
         self._layout = Layout(self.root)
         self.train_folder = self._layout.splits["train"]
-        if classes != [] and not self._layout.classes:
+        if (classes is None or classes) and not self._layout.classes:
             raise FileNotFoundError(
                 f"{self.train_folder} has no class folders. Put the images of each class in a folder of its own."
             )
