@@ -14,6 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from prune_kit.compat.parsers import actions_of
 
+CONFIGS = (".yaml", ".yml", ".json")
 # YAML 1.1 reads 2:4 as 124 (base 60) and 010 as 8 (octal).
 _MISREAD_AS_NUMBER = re.compile(r"\d+(:\d+)+|0\d+")
 

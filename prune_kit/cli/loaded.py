@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from prune_kit.cli.config import import_path, load_file
+from prune_kit.cli.config import CONFIGS, import_path, load_file
 from prune_kit.cli.origins import (
     CLASSIFIER,
     TORCHVISION,
@@ -30,14 +30,13 @@ from prune_kit.model.naming import named_modules, nearest
 from prune_kit.model.nested import tensors_in
 from prune_kit.recipes import ImageClassifier, ImageFolder
 from prune_kit.recipes.classifier import Scored
-from prune_kit.recipes.hub import hub_card, is_hub_model
+from prune_kit.recipes.hub import hub_card, is_hub_model, lasting_name
 from prune_kit.recipes.networks import torchvision_model
 from prune_kit.storage.models import load
 from prune_kit.storage.paths import is_file, is_folder
 from prune_kit.storage.reading import read
 
 _MISFITS = (RuntimeError, AssertionError, ValueError, IndexError)
-_CONFIGS = (".yaml", ".yml", ".json")
 _WEIGHTS = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
 
 
@@ -80,7 +79,7 @@ class LoadedModel:
             file = weights
         elif weights is not None:
             spec["init_args"]["weights"] = weights
-        arguments, is_config = spec["init_args"], model.lower().endswith(_CONFIGS)
+        arguments, is_config = spec["init_args"], model.lower().endswith(CONFIGS)
         if data and is_image_folder(data) and input_shape and not data["init_args"].get("image_size"):
             data["init_args"]["image_size"] = input_shape[-1]
         fit_to_data(spec, self.specs["data"], new_head=is_config, needs_labels=False)
@@ -185,12 +184,12 @@ class LoadedModel:
 
 def _is_weights_file(name: str) -> bool:
     path = Path(name).expanduser()
-    return path.suffix.lower() not in _CONFIGS and (path.suffix.lower() in _WEIGHTS or is_file(name))
+    return path.suffix.lower() not in CONFIGS and (path.suffix.lower() in _WEIGHTS or is_file(name))
 
 
 def _find_specs(model: str) -> dict[str, Spec | None]:
     path = Path(model).expanduser()
-    if path.suffix.lower() in _CONFIGS:
+    if path.suffix.lower() in CONFIGS:
         config = load_file(path)
         spec = parse_section("model", config.get("model")).as_dict()
         has_data = config.get("data") or spec["class_path"] == CLASSIFIER
@@ -206,8 +205,7 @@ def _find_specs(model: str) -> dict[str, Spec | None]:
             del specs["data"]  # the file has moved away from its images, and most commands need none
         return {**specs}
     if is_hub_model(model):
-        name = str(path.resolve()) if path.is_dir() else model  # the saved file names it, and may move
-        arguments = {"arch": name, "num_classes": len(hub_card(name).labels) or None}
+        arguments = {"arch": lasting_name(model), "num_classes": len(hub_card(model).labels) or None}
         return {"model": {"class_path": CLASSIFIER, "init_args": arguments}}
     if os.sep in model:
         raise FileNotFoundError(

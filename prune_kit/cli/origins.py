@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import torchvision
@@ -33,7 +34,11 @@ def recorded_specs(contents: Mapping[str, Any]) -> dict[str, Spec]:
     for part, key in _KEYS.items():
         recorded = contents.get(key) or {}
         path = str(recorded.get("_class_path"))
-        arguments = {name: value for name, value in recorded.items() if not name.startswith("_")}
+        arguments = {
+            name: str(value) if isinstance(value, PurePath) else value
+            for name, value in recorded.items()
+            if not str(name).startswith("_")
+        }
         if path in _RECIPES:
             known = inspect.signature(_RECIPES[path]).parameters.keys() - {"download"}
             specs[part] = {"class_path": path, "init_args": {k: v for k, v in arguments.items() if k in known}}

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningDataModule
 
 from prune_kit.cli.origins import CLASSIFIER, TORCHVISION, Spec, instantiate, is_image_folder
 from prune_kit.recipes.data import existing_folder
+from prune_kit.recipes.folder import IMAGE_SIDE
 from prune_kit.recipes.hub import is_hub_model
 from prune_kit.recipes.labels import match_classes
 from prune_kit.recipes.layout import Layout
@@ -43,6 +44,8 @@ def _fit_folder(model: Spec | Namespace, folder: Any, new_head: bool, needs_labe
         folder["preprocessing"] = arch if is_hub_model(arch) else None
         if folder.get("image_size") is None and (shape := own.get("image_shape")) and shape[1] == shape[2]:
             folder["image_size"] = shape[1]
+    if folder.get("image_size") is None and not folder.get("preprocessing"):
+        folder["image_size"] = IMAGE_SIDE  # version 0.1.0 needs a number in the saved file
     if not (found := Layout(existing_folder(folder["root"])).classes):
         folder["classes"] = None if needs_labels else []
         return

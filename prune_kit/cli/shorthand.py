@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prune_kit import recipes
+from prune_kit.cli.config import CONFIGS
 from prune_kit.cli.origins import CLASSIFIER, FOLDER
-from prune_kit.recipes.hub import is_hub_model
-
-_CONFIGS = (".yaml", ".yml", ".json")
+from prune_kit.recipes.hub import is_hub_model, lasting_name
 
 
 def spelt_out(args: Sequence[str]) -> list[str]:
@@ -17,8 +16,8 @@ def spelt_out(args: Sequence[str]) -> list[str]:
     for flag, word in zip(["", *words], words):
         if flag == "--data" and _is_data_folder(word):
             result += [FOLDER, f"--data.root={word}"]
-        elif flag == "--model" and not word.lower().endswith(_CONFIGS) and is_hub_model(word):
-            result += [CLASSIFIER, f"--model.arch={word}"]
+        elif flag == "--model" and not word.lower().endswith(CONFIGS) and is_hub_model(word):
+            result += [CLASSIFIER, f"--model.arch={lasting_name(word)}"]
         else:
             result.append(word)
     return result
@@ -26,7 +25,7 @@ def spelt_out(args: Sequence[str]) -> list[str]:
 
 def _is_data_folder(word: str) -> bool:
     """A path that doesn't exist counts too, so that the error is about the folder and not about a class."""
-    if word in ("", "null", *recipes.__all__) or word.startswith(("{", "-")) or word.lower().endswith(_CONFIGS):
+    if word in ("", "null", *recipes.__all__) or word.startswith(("{", "-")) or word.lower().endswith(CONFIGS):
         return False
     is_class_path = all(map(str.isidentifier, word.split("."))) and not (word.isidentifier() and word.islower())
     return not is_class_path or Path(word).is_dir()

@@ -14,6 +14,7 @@ from prune_kit.recipes.images import images_under, open_image, warn_left_out
 from prune_kit.recipes.layout import Layout, loose_images, subfolders
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet, which pretrained weights expect
+IMAGE_SIDE = 224
 _NO_LABEL = -1
 
 _Samples = list[tuple[Path, int]]
@@ -44,7 +45,7 @@ class ImageFolder(ImageData):
         preprocessing: str | None = None,
     ) -> None:
         self._card = hub_card(preprocessing) if preprocessing else None
-        channels, *own = self._card.image_shape if self._card else (3, 224, 224)
+        channels, *own = self._card.image_shape if self._card else (3, IMAGE_SIDE, IMAGE_SIDE)
         height, width = own if image_size is None else (image_size, image_size)
         super().__init__(batch_size, height, val_fraction)
         self.save_hyperparameters(logger=False)
@@ -98,16 +99,19 @@ class ImageFolder(ImageData):
         return samples
 
     def _dataset(self, samples: _Samples, augment: bool = False) -> Dataset:
-        size = self.image_shape[1:]
+        card, (channels, *size) = self._card, self.image_shape
         if augment:
-            steps = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()]
+            crop = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()]
         else:
-            steps = [v2.Resize(round(max(size) / 0.875)), v2.CenterCrop(size)]
-        if not (card := self._card) or not card.prepare or not card.normalise:
-            steps += [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(_MEAN, _STD)]
+            crop = [v2.Resize(round(max(size) / 0.875)), v2.CenterCrop(size)]
+        steps = [v2.Grayscale()] if channels == 1 else []
+        if card is None or card.prepare is None:
+            normalise = v2.Normalize(_MEAN[:channels], _STD[:channels])
+            steps += [*crop, v2.ToImage(), v2.ToDtype(torch.float32, scale=True), normalise]
+        elif augment or self.image_shape != card.image_shape:
+            steps += [v2.ToPILImage(), *crop, card.normalise]
         else:
-            is_as_trained = not augment and self.image_shape == card.image_shape
-            steps = [v2.ToPILImage(), card.prepare] if is_as_trained else [v2.ToPILImage(), *steps, card.normalise]
+            steps += [v2.ToPILImage(), card.prepare]
         return _Images(samples, v2.Compose(steps))
 
     def train_dataloader(self) -> DataLoader:

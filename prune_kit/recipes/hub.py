@@ -36,6 +36,11 @@ def is_hub_model(name: str) -> bool:
     return (path / "config.json").is_file() or (not path.exists() and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)))
 
 
+def lasting_name(name: str) -> str:
+    """A saved file names its model, and is opened from other folders."""
+    return str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
+
+
 def hub_model(name: str, num_classes: int | None) -> nn.Module:
     """With its own weights, under a new head if `num_classes` differs from its own."""
     source, config = _find(name)
@@ -165,7 +170,7 @@ def _transformers_card(source: str, config: dict[str, Any]) -> Card:
         height, width = (size, size) if isinstance(size, int) else size
         return Card((config.get("num_channels", 3), height, width), labels, None, None)
     prepare = partial(_process, transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False))
-    channels, height, width = prepare(Image.new("RGB", (64, 64))).shape
+    channels, height, width = prepare(Image.new("L" if config.get("num_channels") == 1 else "RGB", (64, 64))).shape
     return Card((channels, height, width), labels, prepare, partial(prepare, do_resize=False, do_center_crop=False))
 
 

@@ -104,6 +104,15 @@ def test_a_hub_models_images_are_prepared_as_its_library_does(tmp_path):
         torch.testing.assert_close(found.mean((2, 3)), wanted.mean((2, 3)), atol=0.1, rtol=0)
 
 
+def test_a_model_of_grey_images_gets_them(tmp_path):
+    model = timm.create_model(
+        "test_resnet", pretrained_cfg_overlay={"input_size": (1, 8, 8), "mean": (0,), "std": (1,)}
+    )
+    timm.models.save_for_hf(model, tmp_path / "model", safe_serialization=True)
+    data = opened(write_images(tmp_path / "photos", ["gray"]), preprocessing=str(tmp_path / "model"))
+    torch.testing.assert_close(next(iter(data.val_dataloader()))[0], torch.full((1, 1, 8, 8), 128 / 255))
+
+
 @pytest.mark.parametrize(
     ("folders", "expected"),
     [
