@@ -110,3 +110,8 @@ def forgo_fused_encoder(module: nn.Module) -> None:
         module.activation_relu_or_gelu = 0
     elif isinstance(module, nn.TransformerEncoder):
         module.use_nested_tensor = False
+
+
+def module_metadata(state_dict: Any) -> dict[str, dict[str, Any]]:
+    """What each module's state_dict hooks were handed to write to. `torch.save` keeps it."""
+    return getattr(state_dict, "_metadata", {})

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from prune_kit.graph.groups import Graph, Group
 from prune_kit.importance.elimination import eliminate
 from prune_kit.importance.reach import output_losses, output_sensitivities
-from prune_kit.model.layers import Layer
+from prune_kit.model.layers import Layer, folded
 from prune_kit.model.modes import full_precision
 from prune_kit.model.naming import named_tensors
 from prune_kit.recovery.batches import Batches
@@ -45,7 +45,7 @@ def _weight_losses(batches: Batches, layers: Sequence[Layer]) -> list[Tensor]:
     tap = LayerWatcher(batches.reference, layers)
     for call in batches.fitted:
         tap.run(call, record)
-    tensors, losses = named_tensors(batches.reference), []
+    tensors, losses = folded(named_tensors(batches.reference), layers), []
     for layer in layers:
         weight = tensors[layer.weight]
         loss = torch.zeros_like(weight)
@@ -127,7 +127,7 @@ def _unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray
 
 def _consumers(batches: Batches, graph: Graph) -> Iterator[Consumer]:
     layers = [layer for layer in map(graph.layer, graph.weights) if (layer.weight, layer.input_axis) in graph.units_on]
-    tensors, precise = named_tensors(batches.reference), most_precise(batches.device)
+    tensors, precise = folded(named_tensors(batches.reference), layers), most_precise(batches.device)
     sensitivities = output_sensitivities(batches, list(filter(has_gram, layers)))
     for layer, gram in input_grams(batches, layers):
         damping, means = gram.damping(layer.name)[:, :-1], gram.inputs[:, :-1, -1:].to(precise) / gram.rows

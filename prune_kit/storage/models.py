@@ -129,7 +129,7 @@ def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str,
     saved = with_no_record(checkpoint["state_dict"])
     state, shapes = saved["state_dict"], saved["dense_shapes"]
     callback = checkpoint.get("callbacks", {}).get(CALLBACK_KEY) or {}
-    plan, prefix = Plan(), ""
+    plan, prefix = Plan.from_state(saved), ""
     if callback:
         check_format(callback, path)
     if callback.get("fault"):
@@ -137,7 +137,7 @@ def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str,
     if pruner := callback.get("pruner"):
         check_format(pruner, path)
         prefix = f"{callback['module']}.".removeprefix(".")
-        plan = Plan.from_state(pruner["cuts"]).renamed(lambda name: (prefix + name).removesuffix("."))
+        plan += Plan.from_state(pruner["cuts"]).renamed(lambda name: (prefix + name).removesuffix("."))
         shapes |= {prefix + name: shape for name, shape in pruner["dense_shapes"].items()}
         if not pruner["shrunk"]:
             state |= {name: plan.edited(name, state[name]) for name in plan.tensor_edits if name in state}

@@ -16,6 +16,7 @@ from prune_kit.storage.paths import PathLike, is_file, is_folder, is_local, loca
 from prune_kit.storage.pickled import read_pickled
 from prune_kit.storage.safetensor import SUFFIX, read_safetensors
 from prune_kit.storage.sharded import read_weights
+from prune_kit.surgery.plan import noted_edits
 
 _PRETRAINED = ("model.safetensors", "pytorch_model.bin")
 
@@ -33,9 +34,10 @@ def read(path: PathLike) -> dict[str, Any]:
 
 
 def with_no_record(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """A state_dict as `save` would have written it, knowing nothing of how the model was cut."""
+    """A state_dict as `save` would have written it, knowing no more of the cut than its metadata tells."""
     state = {plain_name(name): value for name, value in state_dict.items()}
-    return {"format_version": 1, "state_dict": state, "dense_shapes": {}, "other_buffers": {}, "groups": {}}
+    empty: dict[str, Any] = {"dense_shapes": {}, "other_buffers": {}, "groups": {}}
+    return empty | {"format_version": 1, "state_dict": state, "edits": noted_edits(state_dict)}
 
 
 def _read_file(path: PathLike) -> Any:

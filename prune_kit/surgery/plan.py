@@ -9,13 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from prune_kit.compat.pytorch import pre_hooks
-from prune_kit.model.naming import named_modules, named_tensors
+from prune_kit.compat.pytorch import module_metadata, pre_hooks
+from prune_kit.model.naming import named_modules, named_tensors, plain_name
 from prune_kit.surgery.edits import DENSE_ATTRIBUTES, Edit, Replace, Resample, Resize, SetAttribute, Slice, TensorEdit
 from prune_kit.surgery.modules import Removed, ResizeInput
 from prune_kit.surgery.tensors import laid_out_like, replace_tensors
 
 KINDS = {kind.__name__: kind for kind in (Resample, SetAttribute, Replace, Resize)}
+NOTE = "_prune_kit_edits"
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ class Plan:
         for edit in self.edits:
             if not isinstance(edit, TensorEdit):
                 edit.apply(model)
+            if isinstance(edit, Replace | Resize) and NOTE not in vars(module := named_modules(model)[edit.name]):
+                module.register_state_dict_post_hook(note_edits)
+                vars(module)[NOTE] = None  # once is enough
 
     def renamed(self, rename: Callable[[str], str | None]) -> Plan:
         """The plan for a module around the model, or inside it. None drops an edit."""
@@ -93,3 +97,18 @@ def module_edits(model: nn.Module) -> Plan:
         if isinstance(module, Removed):
             edits.append(Replace(name, module.result, module.outputs, module.dense_keys))
     return Plan(tuple(edits))
+
+
+def note_edits(module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    """A state_dict hook. A resize or a removed module shows in no shape, and the metadata changes no key."""
+    metadata[NOTE] = module_edits(module).state_dict().get("edits", [])
+
+
+def noted_edits(state_dict: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """What `note_edits` left, by the names of the whole model."""
+    edits = [
+        edit | {"name": plain_name(f"{prefix}.{edit['name']}".strip("."))}
+        for prefix, metadata in module_metadata(state_dict).items()
+        for edit in metadata.get(NOTE, ())
+    ]
+    return [edit for place, edit in enumerate(edits) if edit not in edits[:place]]

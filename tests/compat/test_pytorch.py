@@ -88,3 +88,10 @@ def test_streams():
 
 def test_a_parser_lists_its_arguments():
     assert [action.dest for action in actions_of(argparse.ArgumentParser())] == ["help"]
+
+
+def test_a_state_dict_keeps_what_its_hooks_note(tmp_path):
+    model = nn.Sequential(nn.ReLU())
+    model[0].register_state_dict_post_hook(lambda module, state, prefix, metadata: metadata.update(note=[1]))
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    assert pytorch.module_metadata(torch.load(tmp_path / "state.pt"))["0"]["note"] == [1]

@@ -4,11 +4,14 @@ import copy
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from prune_kit import Pruner, prune, report
 from prune_kit.pruner import pruned_copy
+from prune_kit.storage.models import load
 from tests.engine.helpers import macs, parameters, relative_error, same_state
 from tests.engine.test_blocks import images, residual_net, timm_vit
 from tests.latency.fakes import FakeDevice
@@ -112,3 +115,28 @@ def test_the_result_compiles_exports_and_shows_in_the_report(tmp_path):
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         prune(residual_net(), images(1), keep_macs=0.5, **options)
+
+
+@pytest.mark.parametrize("build", [residual_net, timm_vit])
+@pytest.mark.parametrize(
+    "wrap", [lambda state: state, lambda state: {"pytorch-lightning_version": "2.6", "state_dict": state}]
+)
+def test_a_plain_state_dict_keeps_the_resize_and_the_removed_blocks(build, wrap, tmp_path):
+    small = prune(model := build().eval(), images(1), [smooth(8)], **deep_cut(model))
+    torch.save(wrap(nn.Sequential(small).state_dict()), tmp_path / "plain.pt")
+    assert torch.equal(load(build().eval(), tmp_path / "plain.pt")(x := images(2)), small(x))
+
+
+def tiny_vit():
+    return timm.models.VisionTransformer(32, 8, num_classes=2, embed_dim=8, depth=2, num_heads=4, mlp_ratio=1).eval()
+
+
+def test_a_file_and_a_state_of_format_2_still_load():
+    x, expected = torch.linspace(-1, 1, 3072).view(1, 3, 32, 32), torch.load(FORMATS / "model-2-output.pt")
+    torch.testing.assert_close(load(tiny_vit(), FORMATS / "model-2.pt")(x), expected)
+    state, weights = torch.load(FORMATS / "pruner-2.pt")
+    pruner = Pruner(model := tiny_vit(), x, keep_macs=state["options"]["keep_macs"], round_to=1, **ALL)
+    pruner.load_state_dict(state)
+    model.load_state_dict(weights)
+    torch.testing.assert_close(model(x), expected)
+    torch.testing.assert_close(pruner.shrink()(x), expected)
