@@ -31,6 +31,8 @@ def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
 
 def logits_of(output: Any) -> Tensor:
     """A classifier's scores: the output itself, its `logits`, or else its first tensor with more than one axis."""
+    if isinstance(output, Tensor) and output.ndim > 1:  # torch 2.11 can't compile the search below
+        return output
     named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     found = next((tensor for tensor in tensors_in((named, output)) if tensor.ndim > 1), None)
     if found is None:
