@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
@@ -46,12 +45,9 @@ from prune_kit.training.zeroing import Zeroing
 
 
 class Engine:
-    """Scores, masks and shrinks one live model. Building it checks the target's reach, and changes nothing.
+    """Scores, masks and shrinks one live model. Building it checks the target's reach, and changes nothing."""
 
-    `analysis` may be of an equal model, so that several targets share it.
-    """
-
-    def __init__(self, model: nn.Module, example: Example, options: Options, analysis: Analysis | None = None) -> None:
+    def __init__(self, model: nn.Module, example: Example, options: Options) -> None:
         check_model(model)
         if not (example.args or example.kwargs) and (options.granularity == "channel" or options.keep_macs):
             raise ValueError("example_inputs is needed to find coupled channels and to count MACs.")
@@ -65,7 +61,7 @@ class Engine:
             if options.speedup:
                 raise ValueError("speedup can't be used with a sharded model. Give keep_macs instead.")
             model = plain_copy(model)  # gathered once, for the analysis
-        self.analysis = copy.copy(analysis) if analysis else Analysis(model, example, options.ignore)
+        self.analysis = Analysis(model, example, options.ignore)
         limits = self.analysis.limits(options.limits)
         channels = MixedPruning if options.calibrated_dimensions else ChannelPruning
         kind = channels if options.granularity == "channel" else WeightPruning

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prune_kit.reporting.figures import heat_map, ramp_figure, widths_figure
 from prune_kit.reporting.markup import document, image, table
-from prune_kit.reporting.text import costs_of, count, describe_cut, reason, shape
+from prune_kit.reporting.text import costs_of, count, describe_cut, shape
 
 
 def render(
@@ -56,7 +56,10 @@ def _layers(summary: Mapping[str, Any]) -> Iterable[str]:
 def _protected(groups: Sequence[Mapping[str, Any]]) -> str:
     if not groups:
         return "<p>Nothing was protected.</p>"
-    return table(("Group", "Channels", "Reason"), [(g["name"], str(g["width"] or ""), reason(g)) for g in groups])
+    return table(
+        ("Group", "Channels", "Reason", "What would help"),
+        [(g["name"], str(g["width"] or ""), g["reason"], g.get("remedy") or "") for g in groups],
+    )
 
 
 def _heat_maps(filter_sums: Mapping[str, Tensor]) -> Iterable[str]:

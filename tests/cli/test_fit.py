@@ -36,7 +36,7 @@ def test_bare_fit_ends_with_a_table_and_a_small_model_that_the_other_commands_ta
     data.setup("fit")
     hits = torch.cat([small(images).argmax(1) == labels for images, labels in data.val_dataloader()])
     assert hits.float().mean() > 0.95
-    assert float(row(printed, "val_acc")[1]) == pytest.approx(hits.float().mean().item(), abs=0.004)
+    assert float(row(printed, "At the end")[1]) == pytest.approx(hits.float().mean().item(), abs=0.004)
     assert all(row(printed, label) for label in ("Parameters", "MACs", "File size", "Latency "))
 
     assert "test_acc" in command(f"test --ckpt_path {RUN}/pruned.pt {QUIET}")

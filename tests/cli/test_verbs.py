@@ -185,3 +185,14 @@ def test_export_quantises_on_the_data(command):
     assert "Give --data" in command(f"export {NETWORK} --int8", fails=True)
     assert "Drift" in command(f"export {MODULE} --int8")
     assert "QuantizeLinear" in {node.op_type for node in onnx.load("model.onnx").graph.node}
+
+
+def test_search_writes_the_chosen_model_its_figures_and_its_page(command):
+    options = "--speedups [2] --round_to 1 --recover 0 --runtime tests.cli.test_verbs.seconds_by_macs"
+    assert "higher is better, not val_loss" in command(f"search {MODULE} {options}", fails=True)
+    printed = command(f"search {MODULE} {options} --val_batches 0 --output found")
+    found = json.loads(Path("found/search.json").read_text("utf-8"))
+    small = prune_kit.load(project.Module(), "found/pruned.pt")
+    speedup = seconds_by_macs(project.network()) / seconds_by_macs(small)
+    assert found["points"][found["chosen"]]["speedup"] == pytest.approx(speedup) and speedup >= 2
+    assert found["verdict"] in printed and f"{speedup:.2f}×" in Path("found/search.html").read_text("utf-8")

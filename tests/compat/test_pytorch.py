@@ -43,9 +43,8 @@ def test_compiled_things_unwrap():
     assert pytorch.uncompiled_module(torch.compile(layer)) is pytorch.uncompiled_module(layer) is layer
     assert pytorch.uncompiled_function(torch.compile(function)) is function
     assert pytorch.uncompiled_function(function) is None
-    usual = torch._dynamo.config.recompile_limit
-    with pytorch.many_recompiles():
-        assert torch._dynamo.config.recompile_limit > usual
+    with torch._dynamo.config.patch(recompile_limit=2), pytorch.many_recompiles():
+        assert torch._dynamo.config.recompile_limit > 2
 
 
 def test_library_ops_have_one_name():
