@@ -59,7 +59,7 @@ class Planner:
         with tqdm(desc="Comparing cuts", unit="cut", leave=False, delay=2, disable=None) as progress:
             for choice in self._choices(budget, resized):
                 if all(choice != earlier for earlier, _ in self.compared):
-                    finalists.append(Candidate(choice, repair.refitted(self.cut(choice))))
+                    finalists.append(Candidate(choice, repair.refitted(self.cut(choice), quickly=repair.is_slow)))
                     self.compared.append((choice, _loss(finalists[-1])))
                     finalists = _shortlist(finalists, resized)
                     progress.update()
@@ -67,6 +67,8 @@ class Planner:
         tried = ((Candidate(choice, repair.recovered(start, trial, tune=False)), start) for choice, start in finalists)
         best, start = min(tried, key=lambda pair: _loss(pair[0]))
         finalists.clear()
+        if recover and repair.is_slow:
+            start = repair.refitted(start.cut)
         return min(Candidate(best.choice, repair.recovered(start, repair.steps)), best, key=_loss) if recover else best
 
     def resized(self, budget: float) -> Choice | None:
@@ -105,7 +107,8 @@ class Planner:
     def _is_worth_narrowing(self, start: Choice, budget: float) -> bool:
         if not self.compared or not (guess := self._prices.hoped_for(start, budget, self._ranked_units[1])):
             return True
-        return self._repair.refitted(self.cut(guess)).loss <= HOPELESS * min(loss for _, loss in self.compared)
+        hoped = self._repair.refitted(self.cut(guess), quickly=self._repair.is_slow)
+        return hoped.loss <= HOPELESS * min(loss for _, loss in self.compared)
 
     def _fits(self, choice: Choice, budget: float) -> bool:
         return self._prices.share(choice, budget) <= budget

@@ -8,11 +8,12 @@ import numpy as np
 
 from prune_kit.model.layers import Layer
 from prune_kit.recovery.batches import Batches
-from prune_kit.recovery.gram import Gram, has_gram, inputs_of, with_ones
+from prune_kit.recovery.gram import ENOUGH_SAMPLES, Gram, has_gram, inputs_of, with_ones
 from prune_kit.recovery.layer_calls import LayerCall, LayerWatcher
 from prune_kit.recovery.reading import samples_in
 
 MOST_BYTES_OF_GRAMS = 2**31
+CPU_MACS = 5e11  # of the forwards that a CPU makes for them. The matrices take several times that.
 
 
 def input_grams(batches: Batches, layers: Sequence[Layer]) -> Iterator[tuple[Layer, Gram]]:
@@ -36,6 +37,8 @@ def _gathered(batches: Batches, layers: Sequence[Layer]) -> dict[str, Gram]:
         for patches in call.patches():
             grams[call.weight].add(with_ones(patches))
 
+    if batches.device.type == "cpu":
+        batches = batches.limited(batches.affordable(CPU_MACS, ENOUGH_SAMPLES))
     for call in batches.fitted:
         if wanted := [layer for layer in layers if not grams[layer.weight].has_enough(samples)]:
             LayerWatcher(batches.reference, wanted).run(call, record)

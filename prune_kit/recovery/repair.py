@@ -59,7 +59,12 @@ class Repair:
         self.steps = default_steps(batches) if steps is None else steps
         self.judge, self._refit_may_help = Judge(batches), True
 
-    def refitted(self, cut: Cut) -> Repaired:
+    @property
+    def is_slow(self) -> bool:
+        """Whether a full refit takes about a minute, as for a large model on a CPU."""
+        return self.batches.device.type == "cpu" and self.batches.affordable(REFIT_MACS, 0) < FEWEST_REFITTED
+
+    def refitted(self, cut: Cut, *, quickly: bool = False) -> Repaired:
         """Each layer makes up for what it has lost, and also for the layers before it if that holds up."""
         model = scratch_copy(self.batches.reference)
         if all(mask.all() for _, mask in cut.masks):
@@ -69,7 +74,7 @@ class Repair:
         apply_masks_([tensors[name] for name, _ in cut.masks], [mask for _, mask in cut.masks])
         with full_precision(self.batches.device):
             compensate(self.batches, model, self._layers, cut.masks)
-        if not self._refit_may_help:
+        if quickly or not self._refit_may_help:
             return self._finished(cut, model)
         dense, chained = self.batches.reference, scratch_copy(model)
         if cut.resizing.edits:  # a layer can be fitted only to an output of its own size

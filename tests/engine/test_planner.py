@@ -11,6 +11,7 @@ from torch import nn
 
 from prune_kit import Pruner, prune, report
 from prune_kit.pruner import pruned_copy
+from prune_kit.recovery import repair
 from prune_kit.storage.models import load
 from tests.engine.helpers import macs, parameters, relative_error, same_state
 from tests.engine.test_blocks import images, residual_net, timm_vit
@@ -140,3 +141,12 @@ def test_a_file_and_a_state_of_format_2_still_load():
     model.load_state_dict(weights)
     torch.testing.assert_close(model(x), expected)
     torch.testing.assert_close(pruner.shrink()(x), expected)
+
+
+def test_where_refits_are_slow_only_the_chosen_cut_gets_a_full_one(monkeypatch):
+    refits, refit = [], repair.refit
+    monkeypatch.setattr(repair, "REFIT_MACS", 1)
+    monkeypatch.setattr(repair, "refit", lambda *args: refits.append(refit(*args)))
+    model, x = residual_net(3, 8), images(1)
+    small = prune(model, x, [smooth(16)], keep_macs=0.6, dimensions=["blocks", "channels"], round_to=1, recover=0)
+    assert len(refits) == 1 and macs(small, x) <= 0.6 * macs(model, x)
