@@ -1,10 +1,26 @@
+import gc
 import os
+import sys
 
-import pytest
-import torch
+# Where Python is told to keep no bytecode, each worker and each subprocess would compile PyTorch anew, for 20 s.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# A full collection walks every object of every library, and by default the tests set off hundreds.
+gc.set_threshold(50_000, 20, 20)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+from prune_kit.reporting import table  # noqa: E402
+
+table._TIMING_SECONDS = 0  # every fit ends with two timings, and their fewest calls will do
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
