@@ -1,5 +1,7 @@
-"""What each process of test_distributed.py runs. One launch serves all cases, since starting takes longest."""
+"""What each process of test_distributed.py runs. One launch serves many cases, since starting is slow."""
 
+import gc
+import os
 import sys
 import time
 import traceback
@@ -20,7 +22,8 @@ from torch.distributed.tensor import DTensor
 from prune_kit.callbacks import PruningCallback
 from prune_kit.callbacks.ranks import Ranks
 from prune_kit.compat.collectives import alone
-from tests.callbacks.helpers import Module, fit, large_images, transformer
+from prune_kit.reporting import table
+from tests.callbacks.helpers import Module, fit, large_images, loader, transformer
 from tests.engine.helpers import macs
 
 DEVICE, COUNT = ("cuda", 1) if "cuda" in sys.argv else ("cpu", 2)
@@ -104,6 +107,7 @@ def run(module, options, path=None, folder=None, **trainer):
     pruning = PruningCallback(**(RAMP | options))
     saving = [ModelCheckpoint(folder, "{epoch}", save_top_k=-1)] if folder else []
     trainer |= {"accelerator": DEVICE, "devices": COUNT, "enable_checkpointing": bool(folder)}
+    trainer.setdefault("validation", loader(16))
     fit(module, pruning, *saving, ckpt_path=path, max_epochs=4, num_sanity_val_steps=1, **trainer)
     weights = {
         name: value.detach() for name, value in module.state_dict().items() if name.endswith(("weight", "embed"))
@@ -151,8 +155,8 @@ CASES = {
     "ddp, sharded optimizer": lambda: ddp(SHRINK, zero_redundancy, precision="64-true"),
     "ddp, collectives": lambda: ddp({"calibration_batches": 2, "penalty": 1e-4}, Talks, unused=True),
     "ddp, resized": lambda: ddp(RESIZED | SHRINK, transformer, data=large_images(), validation=large_images()),
-    "answers": answers,
-    "patience": patience,
+    "ddp, answers": answers,
+    "ddp, patience": patience,
     "fsdp": lambda: fsdp({}, folder="fsdp"),
     "fsdp, resumed": lambda: fsdp({}, path="fsdp/epoch=1.ckpt"),
     "fsdp, taylor": lambda: fsdp({"criterion": "taylor"}),
@@ -170,10 +174,12 @@ CASES = {
     "fsdp, shrunk": lambda: fsdp(SHRINK),
 }
 
-if __name__ == "__main__":
+
+def run_cases(rank, strategy):
+    os.environ["LOCAL_RANK"] = str(rank)
     results = {}
     for name, case in CASES.items():
-        if DEVICE == "cpu" and "synced" in name:  # PyTorch's SyncBatchNorm needs a GPU
+        if not name.startswith(strategy) or (DEVICE == "cpu" and "synced" in name):  # SyncBatchNorm needs a GPU
             continue
         try:
             results[name] = case()
@@ -182,3 +188,12 @@ if __name__ == "__main__":
     torch.save(results, Path(f"rank{dist.get_rank()}.pt"))
     dist.barrier()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    table._TIMING_SECONDS = 0
+    gc.freeze()
+    if COUNT == 1:
+        run_cases(0, sys.argv[1])
+    else:  # forks share the imports
+        torch.multiprocessing.start_processes(run_cases, (sys.argv[1],), COUNT, start_method="fork")

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -16,34 +17,28 @@ from tests.callbacks.helpers import Module, fit, share_of_macs
 from tests.callbacks.ranks import CASES
 
 
-def launch(folder, device, count):
+def launch(folder, device, strategy):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
     shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": "1"}
     shared["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
-    command = [sys.executable, "-m", "tests.callbacks.ranks", device]
-    ranks = [subprocess.Popen(command, cwd=folder, env=shared | {"LOCAL_RANK": str(rank)}) for rank in range(count)]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0] * count
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return [torch.load(folder / f"rank{rank}.pt") for rank in range(count)]
+    command = [sys.executable, "-m", "tests.callbacks.ranks", strategy, device.type]
+    with subprocess.Popen(command, cwd=folder, env=shared, process_group=0) as parent:
+        try:
+            assert parent.wait(300) == 0
+        finally:
+            if parent.returncode is None:
+                os.killpg(parent.pid, signal.SIGKILL)
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2 if device.type == "cpu" else 1)]
 
 
 def same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-def test_all_cases(device, tmp_path):
-    ranks = launch(tmp_path, device.type, 2 if device.type == "cpu" else 1)
-    first, last = ranks[0], ranks[-1]
-    assert "shrink_at_target can't be used with ModelParallelStrategy" in first.pop("fsdp, shrunk")
-    assert "dimensions=['blocks', 'resolution'] can't be used with" in first.pop("fsdp, blocks")
-    assert [rank[name] for rank in ranks for name in ("answers", "patience")] == [None] * 2 * len(ranks)
-    del first["answers"], first["patience"]
-    assert len(first) >= len(CASES) - 5
+def check_runs(first, last, strategy):
+    assert len(first) >= sum(name.startswith(strategy) for name in CASES) - {"ddp": 3, "fsdp": 2}[strategy]
     assert not {name: result for name, result in first.items() if isinstance(result, str)}
     for name, result in first.items():
         same(result["weights"], last[name]["weights"])
@@ -51,13 +46,29 @@ def test_all_cases(device, tmp_path):
         convs = torch.cat([weight.flatten() for weight in result["weights"].values() if weight.ndim == 4])
         assert convs.count_nonzero() < 0.45 * (2 * 32 + 3) * 32 * 9, name
 
+
+def test_ddp(device, tmp_path):
+    ranks = launch(tmp_path, device, "ddp")
+    first, last = ranks[0], ranks[-1]
+    assert [rank.pop(name) for rank in ranks for name in ("ddp, answers", "ddp, patience")] == [None] * 2 * len(ranks)
+    check_runs(first, last, "ddp")
+
     torch.testing.assert_close(first["ddp, shrunk"]["small"], first["ddp"]["small"])
     torch.testing.assert_close(first["ddp, sharded optimizer"]["small"], first["ddp"]["small"])
     assert first["ddp, resized"]["weights"]["network.pos_embed"].shape[1] < 17
     if device.type == "cpu":  # cuDNN's gradients are not the same to the bit
         same(first["ddp, shrunk, resumed"]["weights"], first["ddp, shrunk"]["weights"])
-        same(first["fsdp, resumed"]["weights"], first["fsdp"]["weights"])
         assert first["ddp, speedup"]["timed"] > last["ddp, speedup"]["timed"] == 0
+
+
+def test_fsdp(device, tmp_path):
+    ranks = launch(tmp_path, device, "fsdp")
+    first, last = ranks[0], ranks[-1]
+    assert "shrink_at_target can't be used with ModelParallelStrategy" in first.pop("fsdp, shrunk")
+    assert "dimensions=['blocks', 'resolution'] can't be used with" in first.pop("fsdp, blocks")
+    check_runs(first, last, "fsdp")
+    if device.type == "cpu":
+        same(first["fsdp, resumed"]["weights"], first["fsdp"]["weights"])
 
     for granularity in ("channel", "kernel", "weight"):
         alone = Module(width=31).network
