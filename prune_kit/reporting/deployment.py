@@ -25,6 +25,7 @@ from prune_kit.model.checks import check_model
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.model.nested import tensors_in
+from prune_kit.planning.advice import LOW_AGREEMENT
 from prune_kit.recovery.batches import rows_of
 from prune_kit.recovery.drift import is_scores, squared_error
 from prune_kit.recovery.reading import read_calls, samples_in
@@ -35,7 +36,7 @@ from prune_kit.storage.paths import PathLike, is_local, locate
 _MOST_SAMPLES = 1024  # ranges settle long before
 _BATCH = 8  # the calibrator keeps every activation of a batch
 _HELD_OUT_EVERY = 4
-_LARGE_DRIFT, _LOW_AGREEMENT = 0.5, 0.8
+_LARGE_DRIFT = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +105,7 @@ def export(
     if is_split and is_local(path):
         OnnxSession(None, Path(locate(path)[1]))  # it must find its weights where it now lies
     result = replace(result, path=os.fspath(path))
-    if not (result.drift or 0) <= _LARGE_DRIFT or (result.agreement is not None and result.agreement < _LOW_AGREEMENT):
+    if not (result.drift or 0) <= _LARGE_DRIFT or (result.agreement is not None and result.agreement < LOW_AGREEMENT):
         warnings.warn(f"int8 changes this model's outputs a lot, so score the file before use. {result}", stacklevel=2)
     return result
 
@@ -130,7 +131,9 @@ def _write_int8(
     with blaming_onnx():
         ours, wanted = (_outputs(session, judged) for session in (integers, floats))
     pairs = [(one, other) for one, other in zip(ours, wanted) if one.shape == other.shape]
-    errors = torch.tensor([squared_error(one.float(), other.float()) for one, other in pairs])
+    # Masked scores are infinite in both.
+    finite = [(one.float().where(other.isfinite(), 0), other.float().nan_to_num(0, 0, 0)) for one, other in pairs]
+    errors = torch.tensor([squared_error(*pair) for pair in finite])
     same_top = [
         (one.argmax(1) == other.argmax(1)).float().mean().item() for one, other in pairs[:1] if is_scores(other)
     ]
