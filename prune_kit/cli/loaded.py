@@ -85,7 +85,7 @@ class LoadedModel:
         fit_to_data(spec, self.specs["data"], new_head=is_config, needs_labels=False)
         self.whole = _build(spec)
         from_hub = spec["class_path"] == CLASSIFIER and is_hub_model(arguments.get("arch", ""))
-        self.has_weights = bool(file or from_hub or arguments.get("weights") or arguments.get("pretrained"))
+        self._has_weights = bool(file or from_hub or arguments.get("weights") or arguments.get("pretrained"))
         if file is not None:
             load(self.whole, file)
         self.device = _usable(device)
@@ -158,6 +158,10 @@ class LoadedModel:
         if self.has_loader("train_dataloader"):
             return next(iter(tensors_in(self.training_batches(1))))
         return torch.randn(1, 3, 224, 224)
+
+    def note_if_untrained(self) -> None:
+        if not self._has_weights:
+            print("The model's weights are as its constructor made them. Load trained ones with --weights.")
 
     def whole_with(self, network: nn.Module) -> nn.Module:
         return plain_copy(self.whole, {id(self.network): network})

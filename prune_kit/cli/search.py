@@ -51,6 +51,7 @@ def search(
             raise ValueError(f"search needs a metric for which higher is better, not {metric}. Name one with --metric.")
         return value
 
+    loaded.note_if_untrained()
     scored = val_batches != 0 and loaded.has_loader("val_dataloader")
     batches = loaded.training_batches(calibration_batches)
     found = prune_kit.search(

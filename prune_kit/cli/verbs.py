@@ -126,8 +126,7 @@ def prune(
         *describe_cut(engine.summary()),
         sep="\n",
     )
-    if not loaded.has_weights:
-        print("The model's weights are as its constructor made them. Load trained ones with --weights.")
+    loaded.note_if_untrained()
     if not calibrated:
         remedy = "raise --calibration_batches" if loaded.has_loader("train_dataloader") else "give --data"
         print(f"The weights were not refitted, which costs accuracy: {remedy}, or fine-tune the result with fit.")
@@ -153,6 +152,7 @@ def export(
     check_count("calibration_batches", calibration_batches)
     if int8 and not loaded.has_loader("train_dataloader"):
         raise ValueError("--int8 needs inputs to find the range of each activation. Give --data, such as a folder.")
+    loaded.note_if_untrained()
     batches = loaded.training_batches(calibration_batches) if int8 else None
     network, example = loaded.network, loaded.example
     print(prune_kit.export(network, example, output, int8=int8, calibration=batches, dynamic_batch=dynamic_batch))

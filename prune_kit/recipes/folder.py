@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
@@ -16,6 +17,7 @@ from prune_kit.recipes.layout import Layout, loose_images, subfolders
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet, which pretrained weights expect
 IMAGE_SIDE = 224
 _NO_LABEL = -1
+_WORKERS = min(4, suggested_max_num_workers(1))  # a number rather than None, which 0.1.0 could not read from a file
 
 _Samples = list[tuple[Path, int]]
 
@@ -28,7 +30,7 @@ class ImageFolder(ImageData):
         batch_size: Images a batch.
         image_size: Side to crop the images to. By default that of the preprocessing, or 224.
         val_fraction: Share of the training images that is held out, where there is no val folder.
-        num_workers: Processes that decode images.
+        num_workers: Processes that decode images. By default 4, or fewer to leave one core free.
         classes: The class names, by number, or [] for no labels. By default the model's, or the sorted folder names.
         preprocessing: The timm or Hugging Face model to prepare the images for. The command takes it from the model.
     """
@@ -40,7 +42,7 @@ class ImageFolder(ImageData):
         batch_size: int = 64,
         image_size: int | None = None,
         val_fraction: float = 0.1,
-        num_workers: int = 4,
+        num_workers: int = _WORKERS,
         classes: tuple[str, ...] | None = None,  # jsonargparse takes quadratic time over a list
         preprocessing: str | None = None,
     ) -> None:
