@@ -39,7 +39,9 @@ def before_loading_weights(trainer: Trainer, prepare: Callable[[dict[str, Any]],
 def before_saving_shards(strategy: Any, complete: Callable[[dict[str, Any]], None]) -> None:
     """ModelParallelStrategy writes past its CheckpointIO plugin.
 
-    This patch alone outlasts the run: a weights-only checkpoint saved afterwards would otherwise lose its cut.
+    This patch alone outlasts the run, on that one strategy object. `save_checkpoint(weights_only=True)` after the fit
+    reaches no callback and no plugin, and shards keep no state_dict metadata. The only other way in is the module's
+    `on_save_checkpoint`, which is the user's. Undone, that file would load at full size, in silence.
     """
 
     def save(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
