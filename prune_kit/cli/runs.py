@@ -27,8 +27,9 @@ from prune_kit.cli.pairing import fit_to_data
 from prune_kit.model.copying import plain_copy
 from prune_kit.model.naming import named_modules
 from prune_kit.options import TARGETS
-from prune_kit.storage.models import CALLBACK_KEY, load, read
+from prune_kit.storage.models import CALLBACK_KEY, load
 from prune_kit.storage.paths import is_file
+from prune_kit.storage.reading import read
 
 _DEFAULT_EPOCHS = 6
 _DEFAULT_KEEP_MACS = 0.5

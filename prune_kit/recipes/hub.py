@@ -50,7 +50,7 @@ def hub_model(name: str, num_classes: int | None) -> nn.Module:
 
             prefix = "local-dir" if Path(source).is_dir() else "hf-hub"
             return timm.create_model(f"{prefix}:{source}", pretrained=True, num_classes=num_classes)
-        return _transformers_model(source, num_classes)
+        return _transformers_model(source, config, num_classes)
 
 
 def hub_card(name: str) -> Card:
@@ -126,10 +126,9 @@ def _transformers_class(config: dict[str, Any]) -> Any:
     return kind
 
 
-def _transformers_model(source: str, num_classes: int | None) -> nn.Module:
+def _transformers_model(source: str, config: dict[str, Any], num_classes: int | None) -> nn.Module:
     import transformers
 
-    config = _find(source)[1]
     kind = _transformers_class(config)
     # A config can name an attention kernel to fetch from the hub.
     options: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": None, "dtype": torch.float32}

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
+from prune_kit.reporting.figures import PLOTTED_METRICS, blank_figure, metric_names
 from prune_kit.reporting.markup import document, image, table
 from prune_kit.reporting.text import costs_of, count, describe_cut
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_PLOTTED_METRICS = 3
 
 
 class Run(NamedTuple):
@@ -77,15 +76,11 @@ def _score(run: Run, metric: str, dense: Run | None) -> str:
 
 
 def _metric_names(runs: Mapping[str, Run]) -> list[str]:
-    names = {name for run in runs.values() for row in run.history for name in row["metrics"]}
-    return sorted(names, key=lambda name: ("val" not in name, name))
+    return metric_names(row for run in runs.values() for row in run.history)
 
 
 def _figure(runs: Mapping[str, Run]) -> Figure:
-    from matplotlib.figure import Figure
-
-    names = _metric_names(runs)[:_PLOTTED_METRICS]
-    figure = Figure((10, 3.5), layout="constrained")
+    names, figure = _metric_names(runs)[:PLOTTED_METRICS], blank_figure(10, 3.5)
     for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0]):
         for run in runs.values():
             rows = [row for row in run.history if name in row["metrics"]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 KEPT, REMOVED, ACCENT = "#2563eb", "#d9dee7", "#d9480f"
+PLOTTED_METRICS = 3
 _MAP_SIDE = 128
 _MAPS_IN_FIGURE = 12
 _NAMED_BARS = 60
@@ -57,10 +58,14 @@ def widths_figure(summary: Mapping[str, Any]) -> Figure:
     return figure
 
 
+def metric_names(history: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Those of validation first."""
+    return sorted({name for row in history for name in row["metrics"]}, key=lambda name: ("val" not in name, name))
+
+
 def ramp_figure(history: Sequence[Mapping[str, Any]]) -> Figure:
     """Each metric by epoch, over the sparsity at that epoch."""
-    names = sorted({name for row in history for name in row["metrics"]}, key=lambda n: (not n.startswith("val"), n))
-    shown: list[str | None] = [*names[:3]] or [None]
+    shown: list[str | None] = [*metric_names(history)[:PLOTTED_METRICS]] or [None]
     figure = blank_figure(10, 3)
     epochs = [row["epoch"] for row in history]
     for name, ramp in zip(shown, figure.subplots(1, len(shown), squeeze=False)[0]):

@@ -13,21 +13,18 @@ from prune_kit.engine import Engine
 from prune_kit.model.copying import plain_copy
 from prune_kit.model.example import Example
 from prune_kit.model.naming import named_tensors
-from prune_kit.options import TARGETS, Options, check_number
+from prune_kit.options import Options, check_number
 from prune_kit.planning.channels import ChannelPruning
 from prune_kit.surgery.masks import ChannelMasks
 
 
 class MaskedGroups:
-    """Yields (group name, fraction removed, masked copy). `options` are the pruner's; a target plays no part."""
+    """Yields (group name, fraction removed, masked copy). `options` are the pruner's, with no target."""
 
     def __init__(self, model: nn.Module, example_inputs: Any, fractions: Sequence[float], **options: Any) -> None:
         for fraction in fractions:
             check_number("fractions", fraction, lambda value: 0 < value < 1, "the fraction removed, between 0 and 1")
-        options = {key: value for key, value in options.items() if key not in (*TARGETS, "runtime")}
         parsed = Options.parse(options | {"sparsity": 0.0})
-        if parsed.granularity != "channel":
-            raise ValueError("Sensitivity is measured on groups of channels, so it needs granularity='channel'.")
         engine = Engine(model, Example.of(example_inputs), parsed)
         channels = ChannelPruning(engine.analysis, parsed, {})
         with torch.no_grad():

@@ -12,7 +12,8 @@ from prune_kit.pruner import Pruner
 from prune_kit.reporting.comparison import Run, render_comparison
 from prune_kit.reporting.page import render
 from prune_kit.storage.atomic import atomic_write
-from prune_kit.storage.models import CALLBACK_KEY, check_format, read
+from prune_kit.storage.models import CALLBACK_KEY, check_format
+from prune_kit.storage.reading import read
 
 
 def report(source: Any, path: str | os.PathLike[str], *, title: str = "Pruning report") -> None:
