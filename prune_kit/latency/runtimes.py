@@ -26,10 +26,10 @@ from prune_kit.options import check_number
 
 Clock = Callable[[], float]  # each call times the model afresh
 
-CALLS = 3
-FEWEST_ROUNDS, MOST_ROUNDS = 3, 40
+CALLS, LONG_SECONDS = 3, 0.005
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 80
 PRECISION = 0.005
-PATIENCE_SECONDS = 40.0
+PATIENCE_SECONDS = 15.0
 
 
 class Comparison(NamedTuple):
@@ -58,10 +58,12 @@ def clock(runtime: str | Callable[..., float], variants: Variants, model: nn.Mod
     args, kwargs = variants.example.inputs_for(model)
     prepare = {"eager": _eager, "cuda_graph": _captured, "compile": _compiled, "onnxruntime": _onnxruntime}[runtime]
     call = prepare(module, args, kwargs)
+    call()
 
     def seconds() -> float:
-        call()  # the other model has had the caches
-        return median(wall_seconds(call, variants.device) for _ in range(CALLS))
+        first = wall_seconds(call, variants.device)
+        # The other model has had the caches, which only a short call notices.
+        return first if first > LONG_SECONDS else median(wall_seconds(call, variants.device) for _ in range(CALLS))
 
     return seconds
 
