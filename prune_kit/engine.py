@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from prune_kit.compat.collectives import alone
 from prune_kit.compat.fsdp import local, local_rows, sharded_modules, whole
 from prune_kit.compat.pytorch import below_autograd
 from prune_kit.graph.tracer import batch_size_of
@@ -190,7 +191,7 @@ class Engine:
         smaller = plain_copy(self.model)
         if not self.shrunk:
             self.mask(named_tensors(smaller))
-            self.strategy.check_shrink(smaller)
+            self._check_shrink(smaller)
             self.strategy.plan().apply(smaller)
         return smaller
 
@@ -201,8 +202,12 @@ class Engine:
             return
         if self.sharded:
             raise ValueError("A sharded model can't shrink in place. shrink() gathers a smaller copy.")
-        self.strategy.check_shrink(self.model)
+        self._check_shrink(self.model)
         self._cut_live_model()
+
+    def _check_shrink(self, model: nn.Module) -> None:
+        with alone():  # the forward may call collectives, and the other ranks need not be shrinking
+            self.strategy.check_shrink(model)
 
     def _cut_live_model(self) -> None:
         self.apply_masks()

@@ -24,13 +24,13 @@ from prune_kit.callbacks.record import Record
 from prune_kit.callbacks.resizing import Resizer, live_plan, recompile_if_resized, replay
 from prune_kit.callbacks.sampling import network_calls, training_batches
 from prune_kit.callbacks.settings import Settings
-from prune_kit.compat.collectives import alone
 from prune_kit.compat.lightning import around
 from prune_kit.engine import Engine
 from prune_kit.importance.penalty import group_lasso
 from prune_kit.model.errors import first_line
 from prune_kit.model.naming import named_tensors
 from prune_kit.planning.advice import describe_drift
+from prune_kit.surgery.equivalence import ShrinkError
 
 
 class Run:
@@ -174,8 +174,7 @@ class Run:
 
     def _shrink(self) -> None:
         averages = self._averages()
-        with alone():
-            self.engine.shrink_in_place()
+        self.engine.shrink_in_place()
         replay(live_plan(self.engine.state_dict()), averages)
         self.ranks.rewrap()
 
@@ -232,11 +231,10 @@ class Run:
         if self.engine.shrunk or not (self.engine.progress and self.engine.strategy.shrinks):
             return None
         try:
-            with alone_unless_sharded(self.module):
-                self.engine.shrink()
+            self.engine.shrink()
+        except ShrinkError as error:
+            return str(error)
         except Exception as error:
-            if "would not equal the masked one" in str(error):
-                return str(error)
             # A lack of memory, for one, says nothing about the cut, and must not cost a checkpoint.
             rank_zero_warn(f"The shrunk model could not be compared with the masked one: {first_line(error)}")
         return None

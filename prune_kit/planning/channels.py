@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.graph.channels import FIXED
-from prune_kit.graph.reasons import remedy_for
 from prune_kit.importance.criteria import Criterion, Lamp
 from prune_kit.importance.inputs import ScoringInputs
 from prune_kit.importance.normed import with_magnitudes
@@ -21,13 +19,13 @@ from prune_kit.model.naming import layer_name
 from prune_kit.options import Options
 from prune_kit.planning.allocation import Allocator
 from prune_kit.planning.analysis import Analysis
-from prune_kit.planning.costs import ChannelCount, Cost, TensorCost, mac_cost, parameter_counts
+from prune_kit.planning.costs import Cost, TensorCost, channel_count, mac_cost, parameter_counts
 from prune_kit.planning.ranking import Ranking, step_losses
-from prune_kit.planning.refusals import costliest
+from prune_kit.planning.refusals import costliest, with_remedies
 from prune_kit.planning.speedup import plan_widths
 from prune_kit.planning.strategy import Strategy
 from prune_kit.planning.widths import ROUNDING, WidthSteps
-from prune_kit.surgery.equivalence import shrink_fault
+from prune_kit.surgery.equivalence import ShrinkError, shrink_fault
 from prune_kit.surgery.masks import ChannelMasks
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.slicing import slicing
@@ -51,7 +49,7 @@ class ChannelPruning(Strategy):
         parameters = parameter_counts(model, example.outside)
         self._macs = mac_cost(graph)
         self._params = TensorCost(graph, sum(parameters.values()), parameters)
-        self._channels = ChannelCount(graph)
+        self._channels = channel_count(graph)
         costs: dict[str, Cost] = {"keep_params": self._params, "sparsity": self._channels}
         self._cost = costs.get(options.target[0], self._macs)
         self._limits = limits
@@ -199,10 +197,7 @@ class ChannelPruning(Strategy):
     def check_shrink(self, model: nn.Module) -> None:
         fault = shrink_fault(model, self.graph, self.keep, self._analysis.example, self._found.training)
         if fault:
-            raise RuntimeError(
-                f"The shrunk model would not equal the masked one: {fault}. Nothing was shrunk. "
-                "Add the layers that feed this place to `ignore`."
-            )
+            raise ShrinkError(fault, "Add the layers that feed this place to `ignore`.")
 
     def totals(self) -> dict[str, Any]:
         widths = {"dense": self.graph.sizes, "kept": self.kept, "minimum": self.steps.minimum}
@@ -235,11 +230,7 @@ class ChannelPruning(Strategy):
             left = [int(stays[graph.units_on.get((name, a), [FIXED] * size)].sum()) for a, size in enumerate(shape)]
             sparsity = 1 - math.prod(left) / math.prod(shape)
             layers.append({"name": layer_name(name), "shape": list(shape), "kept_shape": left, "sparsity": sparsity})
-        protected = [
-            asdict(entry) | {"layers": list(entry.layers), "remedy": remedy_for(entry.reason)}
-            for entry in self._found.protected
-        ]
-        return {"groups": groups, "layers": layers, "protected": protected}
+        return {"groups": groups, "layers": layers, "protected": with_remedies(self._found.protected)}
 
     def _widths(self) -> dict[str, int]:
         return {group.name: len(group.units) for group in self.graph.groups}

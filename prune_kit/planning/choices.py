@@ -18,7 +18,7 @@ from prune_kit.options import TARGETS, Options
 from prune_kit.planning.analysis import Analysis
 from prune_kit.planning.blocks import Branch, removal
 from prune_kit.planning.channels import ChannelPruning
-from prune_kit.planning.costs import Cost, TensorCost, mac_cost, parameter_counts
+from prune_kit.planning.costs import Cost, LinearCost, TensorCost, channel_count, mac_cost, parameter_counts
 from prune_kit.planning.resolution import Size
 from prune_kit.surgery.edits import Resize
 from prune_kit.surgery.plan import Plan
@@ -48,14 +48,14 @@ class Dimensions:
             if not found and not whole:
                 self.protected.append(Protected("blocks", (), 0, "the model adds no branch to that branch's own input"))
         if "resolution" in options.dimensions:
-            self.sizes, why = analysis.resolution
-            if options.target[0] in ("keep_params", "sparsity"):
-                self.sizes, why = {}, f"a smaller image does nothing for {options.target[0]}"
+            is_moot = (target := options.target[0]) in ("keep_params", "sparsity")
+            self.sizes, why = ({}, f"a smaller image does nothing for {target}") if is_moot else analysis.resolution
             self.protected += [Protected("resolution", (), 0, why)] if why else []
         self.widths = self._widths(limits) if options.cuts_widths else None
+        self.protected_widths = analysis.channels.protected if options.cuts_widths else []
         if not (self.widths or self.branches or self.sizes):
-            widths = analysis.channels.protected if options.cuts_widths else []
-            reasons = "".join(f"\n  {entry.name}: {entry.reason}" for entry in (self.protected + widths)[:8])
+            whole = self.protected + self.protected_widths
+            reasons = "".join(f"\n  {entry.name}: {entry.reason}" for entry in whole[:8])
             raise ValueError(f"The model has nothing to prune among {', '.join(options.dimensions)}.{reasons}")
 
     def _widths(self, limits: Mapping[str, float]) -> ChannelPruning | None:
@@ -112,16 +112,15 @@ class Counts:
             self._dimensions.structure(choice).apply(model := scratch_copy(analysis.model))
             tracer, parameters = trace(model, analysis.example), parameter_counts(model, analysis.example.outside)
             total = sum(parameters.values())
-            self._costs[choice] = {"keep_macs": _Flat(tracer.macs), "keep_params": _Flat(total)}
+            self._costs[choice] = {"keep_macs": LinearCost(tracer.macs), "keep_params": LinearCost(total)}
             if widths is None:
                 layers = find_layers(model, analysis.example.outside)[0]
-                self._costs[choice]["sparsity"] = _Flat(sum(layer.shape[layer.transposed] for layer in layers))
+                self._costs[choice]["sparsity"] = LinearCost(sum(layer.shape[layer.transposed] for layer in layers))
             else:
-                per_unit = np.array([group.channels_per_unit for group in widths.graph.groups])
                 self._costs[choice] = {
                     "keep_macs": mac_cost(widths.graph, tracer),
                     "keep_params": TensorCost(widths.graph, total, parameters),
-                    "sparsity": _Flat(0, per_unit * ~self._dimensions.gone_groups(choice)),
+                    "sparsity": channel_count(widths.graph, ~self._dimensions.gone_groups(choice)),
                 }
         return self._costs[choice]
 
@@ -129,16 +128,3 @@ class Counts:
         widths = self._dimensions.widths
         whole = widths.graph.sizes if widths else np.zeros(0)
         return self.costs(choice)[name].total(np.array(choice.kept) if choice.kept else whole)
-
-
-class _Flat:
-    """A fixed amount, and the same price for every unit of a group."""
-
-    def __init__(self, fixed: float, per_unit: np.ndarray | None = None) -> None:
-        self._fixed, self._per_unit = fixed, np.zeros(0) if per_unit is None else per_unit
-
-    def total(self, kept: np.ndarray) -> float:
-        return float(self._fixed + self._per_unit @ kept)
-
-    def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
-        return self._per_unit[groups]

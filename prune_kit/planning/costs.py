@@ -79,17 +79,22 @@ def mac_cost(graph: Graph, tracer: Tracer | None = None) -> TensorCost:
     return TensorCost(graph, dense, amounts, axes)
 
 
-class ChannelCount:
-    """The number of channels in the groups that can be pruned."""
+class LinearCost:
+    """A fixed amount, and the same price for every unit of a group."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._per_unit = np.array([group.channels_per_unit for group in graph.groups], dtype=np.float64)
+    def __init__(self, fixed: float, per_unit: np.ndarray | None = None) -> None:
+        self._fixed, self._per_unit = fixed, np.zeros(0) if per_unit is None else per_unit
 
     def total(self, kept: np.ndarray) -> float:
-        return float(self._per_unit @ kept)
+        return float(self._fixed + self._per_unit @ kept)
 
     def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
         return self._per_unit[groups]
+
+
+def channel_count(graph: Graph, counted: np.ndarray | bool = True) -> LinearCost:
+    """The number of channels in the groups that can be pruned, or in those of them that are `counted`."""
+    return LinearCost(0, np.array([group.channels_per_unit for group in graph.groups], dtype=np.float64) * counted)
 
 
 def parameter_counts(model: nn.Module, outside: tuple[str, ...]) -> dict[str, int]:

@@ -21,9 +21,10 @@ from prune_kit.planning.blocks import removal, zero_branches
 from prune_kit.planning.choices import Choice, Counts, Dimensions
 from prune_kit.planning.planner import Planner
 from prune_kit.planning.prices import CountedPrices, Prices, TimedPrices
+from prune_kit.planning.refusals import with_remedies
 from prune_kit.planning.strategy import Strategy
 from prune_kit.recovery.repair import Cut, Repair, Repaired
-from prune_kit.surgery.equivalence import plan_fault
+from prune_kit.surgery.equivalence import ShrinkError, plan_fault
 from prune_kit.surgery.plan import Plan
 
 
@@ -138,7 +139,7 @@ class MixedPruning(Strategy):
             self._widths.check_shrink(model)
         gone, example = [self.dimensions.branches[index] for index in self._now.branches], self._analysis.example
         if gone and (fault := plan_fault(model, removal(gone), partial(zero_branches, branches=gone), example, [])):
-            raise RuntimeError(f"The shrunk model would not equal the masked one: {fault}. Nothing was shrunk.")
+            raise ShrinkError(fault, "Add that block to `ignore`.")
 
     def totals(self) -> dict[str, Any]:
         choices = {"dense": Choice(), "kept": self._now, "minimum": self.dimensions.smallest()}
@@ -153,16 +154,15 @@ class MixedPruning(Strategy):
         dimensions, now = self.dimensions, self._now
         shapes = [(layer.name, list(layer.shape)) for layer in self._all_layers]
         whole = [{"name": name, "shape": shape, "kept_shape": shape, "sparsity": 0.0} for name, shape in shapes]
-        details: dict[str, Any] = (
-            self._widths.details() if self._widths else {"groups": [], "layers": whole, "protected": []}
-        )
+        details: dict[str, Any] = self._widths.details() if self._widths else {"groups": [], "layers": whole}
         gone = dimensions.removal(now).removed
         for layer in details["layers"]:
             if is_within(layer["name"], gone):
                 layer |= {"kept_shape": [0] * len(layer["shape"]), "sparsity": 1.0}
         for group in details["groups"]:
             group["kept"] *= not all(is_within(name, gone) for name in group["layers"])
-        details["protected"] += [asdict(entry) | {"layers": list(entry.layers)} for entry in dimensions.protected]
+        others = [asdict(entry) | {"layers": list(entry.layers)} for entry in dimensions.protected]
+        details["protected"] = with_remedies(dimensions.protected_widths) + others
         details["blocks"] = [
             {"name": branch.name, "modules": [edit.name for edit in branch.edits], "removed": index in now.branches}
             for index, branch in enumerate(dimensions.branches)

@@ -1,13 +1,19 @@
-"""What to tell a user whose target the protected widths put out of reach."""
+"""What to tell a user about the widths that stay whole, above all when they put the target out of reach."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
 
 from prune_kit.graph.groups import Protected
 from prune_kit.graph.reasons import remedy_for
 
 MOST_LISTED = 6
+
+
+def with_remedies(protected: Sequence[Protected]) -> list[dict[str, Any]]:
+    return [asdict(entry) | {"layers": list(entry.layers), "remedy": remedy_for(entry.reason)} for entry in protected]
 
 
 def costliest(protected: Sequence[Protected], macs: int) -> str:

@@ -31,6 +31,13 @@ TOLERANCE = 1e-4
 Mask = Callable[[Mapping[str, Tensor]], None]  # zeroes a model's tensors, given by name
 
 
+class ShrinkError(RuntimeError):
+    """Takes the fault and its remedy."""
+
+    def __str__(self) -> str:
+        return "The shrunk model would not equal the masked one: {}. Nothing was shrunk. {}".format(*self.args)
+
+
 def shrink_fault(
     model: nn.Module, graph: Graph, keep: np.ndarray, example: Example, training: list[Example]
 ) -> str | None:

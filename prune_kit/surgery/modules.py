@@ -1,4 +1,4 @@
-"""All that prune_kit ever adds to a model. Pickled models name these classes, so they stay here."""
+"""What stands in for a removed module, and the resize. Pickled models name these classes, so they stay here."""
 
 from __future__ import annotations
 

@@ -109,6 +109,8 @@ def run(module, options, path=None, folder=None, **trainer):
     trainer |= {"accelerator": DEVICE, "devices": COUNT, "enable_checkpointing": bool(folder)}
     trainer.setdefault("validation", loader(16))
     fit(module, pruning, *saving, ckpt_path=path, max_epochs=4, num_sanity_val_steps=1, **trainer)
+    if isinstance(module, Talks) and dist.get_rank() == 0:
+        pruning.pruner.shrink()  # on one rank alone
     weights = {
         name: value.detach() for name, value in module.state_dict().items() if name.endswith(("weight", "embed"))
     }
