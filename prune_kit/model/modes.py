@@ -35,13 +35,17 @@ def enter_training(model: nn.Module) -> None:
 
 
 @contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Float32 means float32, whatever autocast or TF32 setting the caller has: a least-squares fit needs every bit."""
+def full_precision(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
+    """Float32 means float32, whatever autocast or TF32 setting the caller has: a least-squares fit needs every bit.
+
+    `tf32` suits a forward that only compares cuts, and is several times as fast on an NVIDIA GPU.
+    """
     backends: Any = torch.backends
-    settings = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    settings += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    on_gpu = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    on_cpu = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
     with ExitStack() as undo, torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
-        for setting in settings:
-            undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
-            setting.fp32_precision = "ieee"
+        for settings, precision in ((on_gpu, "tf32" if tf32 else "ieee"), (on_cpu, "ieee")):
+            for setting in settings:
+                undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+                setting.fp32_precision = precision
         yield

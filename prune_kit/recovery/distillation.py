@@ -22,7 +22,9 @@ from prune_kit.recovery.batches import Batches
 from prune_kit.recovery.budget import batch_size
 from prune_kit.recovery.drift import Judge, comparable, squared_error
 from prune_kit.recovery.features import paired_features, with_features
+from prune_kit.recovery.head import starved_head
 from prune_kit.recovery.reading import mapped
+from prune_kit.surgery.plan import Plan
 
 # Each tensor's rate, over its RMS. A large pretrained model forgets at more than the lowest, and a small one hardly
 # moves there, so short trials climb from it for as long as that helps. Matching features allows one rung more.
@@ -30,11 +32,14 @@ LOWEST_RATE, RUNG, RUNGS = 0.0003, 3.0, 5
 TRIAL_SHARE, FEWEST_TRIAL_STEPS, TRIAL_NOISE = 0.1, 5, 1.02
 TRIAL_BOOST = 2.0  # a short run bears a higher rate than a long one
 WARM_UP, CHECKS, FEATURE_WEIGHT = 0.05, 5, 5.0
-FEWEST_SAMPLES_PER_INPUT = 4  # for the last layer, which otherwise learns only the classes that it is shown
+HASTE = 10.0
 
 
 class Distillation:
-    """Trains `student` in place, in eval mode, and leaves it in the state that was best on the held-out batches."""
+    """Trains `student` in place, in eval mode, and leaves it in the state that was best on the held-out batches.
+
+    The `hasty` tensors have much to unlearn, and get a higher rate.
+    """
 
     def __init__(
         self,
@@ -42,12 +47,15 @@ class Distillation:
         student: nn.Module,
         masks: Sequence[tuple[str, Tensor]],
         frozen: Collection[str],
+        hasty: Collection[str],
         judge: Judge,
     ) -> None:
         self._batches, self._student, self._judge = batches, student, judge
-        tensors, frozen = named_tensors(student), {*frozen, *_starved_head(batches)}
+        tensors, frozen = named_tensors(student), {*frozen, *starved_head(batches)}
         still = {id(tensor) for name, tensor in tensors.items() if name in frozen or is_within(name, batches.outside)}
         self._weights = [one for one in student.parameters() if one.is_floating_point() and id(one) not in still]
+        fast = {id(tensors[name]) for name in hasty if name in tensors}
+        self._factors = [HASTE if id(one) in fast else 1.0 for one in self._weights]
         masked = [(tensors[name], mask) for name, mask in masks if name in tensors]
         self._zero = MaskApplier(*zip(*masked)) if masked else lambda: None
         self._start = self._best = self._state()
@@ -95,7 +103,7 @@ class Distillation:
     def _train(self, steps: int, rate: float, checks: int) -> float:
         """From the starting weights. Returns the held-out loss at the end."""
         self._restore(self._start)
-        generator, optimizer = torch.Generator().manual_seed(0), _optimizer(self._weights, rate)
+        generator, optimizer = torch.Generator().manual_seed(0), _optimizer(self._weights, rate, self._factors)
         warm, judged = max(1.0, WARM_UP * steps), math.inf
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / warm, 1 - step / steps))
         for weight in self._weights:
@@ -144,18 +152,18 @@ class _SquaredDistance(torch.autograd.Function):
         return errors * (2 * slope / errors.numel()), None
 
 
-def _starved_head(batches: Batches) -> list[str]:
-    tensors = named_tensors(batches.reference)
-    for step in reversed(batches.tape.steps):
-        if weights := [tensors[name] for name in step.stored if tensors[name].ndim > 1]:
-            rows = batches.samples * math.prod(step.outputs[0].shape[1:]) / len(weights[0])
-            return step.stored if rows < FEWEST_SAMPLES_PER_INPUT * weights[0][0].numel() else []
-    return []
+def image_readers(batches: Batches, resizing: Plan) -> list[str]:
+    """The tensors whose meaning a resize changes: the first layer's, and the tables of positions."""
+    if not resizing.edits:
+        return []
+    first = next((step.stored for step in batches.tape.steps if step.stored and step.name in ("conv2d", "linear")), [])
+    return [*first, *resizing.tensor_edits]
 
 
-def _optimizer(weights: list[nn.Parameter], rate: float) -> Optimizer:
+def _optimizer(weights: list[nn.Parameter], rate: float, factors: list[float]) -> Optimizer:
     """Each tensor's rate follows its size. Rounding that to a power of 2 leaves few groups, so few launches."""
     sizes = torch.stack([weight.detach().square().mean().sqrt() for weight in weights]).clamp_min(1e-3)
+    sizes *= sizes.new_tensor(factors)
     groups = defaultdict(list)
     for weight, power in zip(weights, sizes.log2().round().tolist()):
         groups[power].append(weight)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -84,16 +85,17 @@ def random_direction(wanted: Tensor, generator: torch.Generator) -> Tensor:
 class Judge:
     """Compares models with the dense one on some calls: by default, all that are held out."""
 
-    def __init__(self, batches: Batches, calls: list[Example] | None = None) -> None:
+    def __init__(self, batches: Batches, calls: list[Example] | None = None, *, tf32: bool = False) -> None:
         self._batches, self._calls = batches, calls or batches.judging
-        with blaming_the_batch(), full_precision(batches.device):
+        self._precision = partial(full_precision, batches.device, tf32=tf32)
+        with blaming_the_batch(), self._precision():
             self._wanted = [call.run(batches.reference) for call in self._calls]
 
     def __call__(self, model: nn.Module) -> Drift | None:
         """None if no output can be compared."""
         rows, agreeing = [], []
         for call, wanted in zip(self._calls, self._wanted):
-            with full_precision(self._batches.device):
+            with self._precision():
                 pairs = comparable(self._batches, call.run(model), wanted)
             if pairs:
                 loss, error = (float(sum(each(*pair) for pair in pairs)) for each in (distance, squared_error))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +17,9 @@ from prune_kit.ops.masking import apply_masks_
 from prune_kit.recovery.batches import Batches
 from prune_kit.recovery.budget import default_steps
 from prune_kit.recovery.compensation import compensate
-from prune_kit.recovery.distillation import Distillation
+from prune_kit.recovery.distillation import Distillation, image_readers
 from prune_kit.recovery.drift import Drift, Judge
+from prune_kit.recovery.head import HeadScale
 from prune_kit.recovery.norms import update_norms
 from prune_kit.recovery.refit import refit
 from prune_kit.surgery.masks import rescale_magnitudes
@@ -89,14 +91,23 @@ class Repair:
 
     def _finished(self, cut: Cut, model: nn.Module) -> Repaired:
         (cut.resizing + cut.removal).apply(model)
+        if cut.resizing.edits:
+            with full_precision(self.batches.device):
+                self._head.fit(model)
         return Repaired(cut, model, self.judge(model))
+
+    @cached_property
+    def _head(self) -> HeadScale:
+        return HeadScale(self.batches, self._frozen)
 
     def recovered(self, start: Repaired, steps: int, *, tune: bool = True) -> Repaired:
         if not steps:
             return start
         start = replace(start, model=scratch_copy(start.model))
         with full_precision(self.batches.device):
-            Distillation(self.batches, start.model, start.cut.masks, self._frozen, self.judge).run(steps, tune=tune)
+            hasty = image_readers(self.batches, start.cut.resizing)
+            distillation = Distillation(self.batches, start.model, start.cut.masks, self._frozen, hasty, self.judge)
+            distillation.run(steps, tune=tune)
         return replace(start, drift=self.judge(start.model))
 
     def __call__(self, cut: Cut) -> Repaired:

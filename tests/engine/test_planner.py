@@ -150,3 +150,28 @@ def test_where_refits_are_slow_only_the_chosen_cut_gets_a_full_one(monkeypatch):
     model, x = residual_net(3, 8), images(1)
     small = prune(model, x, [smooth(16)], keep_macs=0.6, dimensions=["blocks", "channels"], round_to=1, recover=0)
     assert len(refits) == 1 and macs(small, x) <= 0.6 * macs(model, x)
+
+
+class Peak(nn.Module):
+    """Scores the brightest spot, spread over all positions, so they grow as the image shrinks."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 8, 1), nn.Linear(8, 5, bias=False)
+
+    def forward(self, x):
+        features = self.conv(x)
+        return self.head(features.amax((2, 3)) * 4096 / (features.shape[2] * features.shape[3]))
+
+
+@pytest.mark.parametrize("ignore", [None, "head"])
+def test_a_resize_leaves_a_classifier_as_sure_of_itself_as_it_was(ignore):
+    model, x = Peak().eval(), smooth(32)
+    small = prune(model, x[:1], [smooth(32)], keep_macs=0.5, dimensions="resolution", recover=0, ignore=ignore)
+    ratio = (small(x).std(1).mean() / model(x).std(1).mean()).item()
+    assert ratio > 1.9 if ignore else ratio == pytest.approx(1, abs=0.05)
+
+
+def test_widths_that_all_stay_whole_are_listed_with_their_reasons():
+    summary = Pruner(Peak(), images(1), keep_macs=0.5, ignore="conv", **ALL).summary()
+    assert not summary["groups"] and any("ignore" in entry.get("remedy", "") for entry in summary["protected"])
