@@ -135,7 +135,11 @@ class Planner:
         return None if found is None else self._first_branches(start, found)
 
     def _first_branches(self, start: Choice, count: int) -> Choice:
-        self._order += islice(self._ranking, max(0, count - len(self._order)))
+        try:
+            self._order += islice(self._ranking, max(0, count - len(self._order)))
+        except BaseException:  # that ends the generator, and a search goes on to other budgets
+            self._order, self._ranking = [], self._rank_branches()
+            raise
         return start._replace(branches=tuple(sorted(self._order[:count])))
 
     @cached_property
@@ -151,9 +155,8 @@ class Planner:
         """Next is the branch that adds the least loss for what it saves, given those that have gone."""
         batches, branches = self._batches, self._dimensions.branches
         # Nothing is fitted here, so the larger part of the data can judge.
-        judge = Judge(
-            batches, batches.limited(min(batches.affordable(RANKING_MACS, FEWEST_RANKED), MOST_RANKED)).fitted
-        )
+        samples = min(batches.affordable(RANKING_MACS, FEWEST_RANKED), MOST_RANKED)
+        judge = Judge(batches, batches.limited(samples).fitted, tf32=True)
         model, gone, loss = scratch_copy(batches.reference), 0, 0.0
         tensors = named_tensors(model)
         # Removing one seldom makes another cheaper, so only the head of the queue needs measuring again.
@@ -203,7 +206,7 @@ def _loss(candidate: Candidate) -> float:
 
 
 def _shortlist(candidates: list[Candidate], resized: Choice | None) -> list[Candidate]:
-    """The resize alone always stays: much of its loss is a change in scale, which a few steps mend."""
+    """The resize alone always stays, as what any other cut has to beat."""
     ranked = sorted(candidates, key=_loss)
     limit = FINALIST_LOSS * _loss(ranked[0])
     return [

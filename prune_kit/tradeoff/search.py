@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import torch
@@ -128,7 +129,8 @@ class _Search:
     def towards_the_drop(self) -> None:
         good, bad = 1.0, math.inf
         for attempt in range(TRIES):
-            speedup = math.sqrt(good * bad) if bad < math.inf else max(FIRST_SPEEDUP, CLIMB * good)
+            rungs = (FIRST_SPEEDUP * CLIMB**rung for rung in count())
+            speedup = math.sqrt(good * bad) if bad < math.inf else next(s for s in rungs if s > SMALLEST_GAP**2 * good)
             speedup = min(speedup, self._furthest / SMALLEST_GAP)
             if speedup < SMALLEST_GAP * good:
                 return

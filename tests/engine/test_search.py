@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from prune_kit import search
-from prune_kit.planning import analysis
+from prune_kit.planning import analysis, planner
 from prune_kit.tradeoff.page import search_page
 from tests.engine.helpers import macs, parameters, same_state
 from tests.engine.test_blocks import images, residual_net
@@ -90,3 +90,17 @@ def test_a_speed_out_of_reach_is_noted():
 def test_bad_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         searched(**options)
+
+
+def test_a_failure_while_the_blocks_are_ranked_costs_only_its_own_speed(monkeypatch):
+    zero, faults = planner.zero_branches, [torch.OutOfMemoryError("no room")]
+
+    def flaky(*args):
+        if faults:
+            raise faults.pop()
+        zero(*args)
+
+    monkeypatch.setattr(planner, "zero_branches", flaky)
+    with pytest.warns(UserWarning, match="no room"):
+        found = searched(residual_net(4, 8), speedups=[1.05, 1.1], dimensions="blocks")
+    assert [point.cut for point in found.points[1:]] == ["1 of 4 blocks removed"]
