@@ -11,6 +11,7 @@ from prune_kit.model.layers import Layer
 
 # A Gram matrix has the square of this many entries. Wider layers go by L1, and are not refitted.
 MOST_INPUTS = 10_000
+STRIP = 600  # rows of it in one product. Fewer would leave a GPU half idle.
 DAMPING = 1e-3
 # With few rows for each unknown, a fit follows noise. This much more damping applies at one row each.
 SCARCITY_DAMPING = 0.1
@@ -41,9 +42,17 @@ class Gram:
         self.targets: Tensor = torch.zeros(())
 
     def add(self, patches: Tensor, targets: Tensor | None = None) -> None:
-        self.inputs = _accumulate(self.inputs, patches, patches)
+        groups, count = patches.shape[:2]
+        if not self.rows:
+            self.inputs = patches.new_zeros(groups, count, count)
+        # The product is most of a calibration's time, and it is symmetric, so each strip starts at the diagonal.
+        height = math.ceil(count / math.ceil(count / STRIP))
+        for start in range(0, count, height):
+            strip, rest = slice(start, start + height), slice(start + height, None)
+            self.inputs[:, strip, start:] += patches[:, strip] @ patches[:, start:].mT
+            self.inputs[:, rest, strip] = self.inputs[:, strip, rest].mT.clone()
         if targets is not None:
-            self.targets = _accumulate(self.targets, targets, patches)
+            self.targets = targets @ patches.mT + self.targets
         self.rows += patches.shape[2]
 
     def has_enough(self, samples: int) -> bool:
@@ -62,10 +71,6 @@ class Gram:
         while torch.linalg.cholesky_ex(self.inputs + torch.diag_embed(damping / 2))[1].any():
             damping = damping * 4
         return damping
-
-
-def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    return left @ right.mT if total.ndim == 0 else total.baddbmm_(left, right.mT)
 
 
 def most_precise(device: torch.device) -> torch.dtype:

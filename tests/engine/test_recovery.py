@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from prune_kit import Pruner, prune
 from prune_kit.pruner import pruned_copy
-from prune_kit.recovery import distillation, reading
+from prune_kit.recovery import distillation, gram, reading
 from prune_kit.recovery.augmentation import augmented
 from tests.engine.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
 from tests.engine.test_blocks import residual_net
@@ -161,3 +161,14 @@ def test_sorted_data_is_sampled_throughout(wrap, monkeypatch):
 def test_batches_that_lack_the_input_are_refused():
     with pytest.raises(ValueError, match=r"keys \['image'\].*\['input'\]"):
         prune(mlp(), None, [{"image": torch.randn(4, 6)}], example_kwargs={"input": torch.randn(1, 6)}, sparsity=0.5)
+
+
+@pytest.mark.parametrize("strip", [1, 4, 11, 600])
+def test_a_gram_matrix_summed_by_strips_is_the_whole_product(strip, monkeypatch, device):
+    monkeypatch.setattr(gram, "STRIP", strip)
+    patches, targets = torch.randn(2, 11, 30, device=device), torch.randn(2, 3, 30, device=device)
+    total = gram.Gram()
+    for chunk in zip(patches.split(20, 2), targets.split(20, 2)):
+        total.add(*chunk)
+    torch.testing.assert_close(total.inputs, torch.einsum("gir,gjr->gij", patches, patches))
+    torch.testing.assert_close(total.targets, torch.einsum("gir,gjr->gij", targets, patches))
