@@ -21,6 +21,7 @@ from prune_kit.graph.layer_rules import WEIGHTED_OPS
 from prune_kit.graph.numbers import marked_numbers
 from prune_kit.graph.opening import OpenMode
 from prune_kit.graph.reasons import FILLS_EMBEDDING, NO_RULE, OUTPUT, STORES
+from prune_kit.model.contents import is_bare
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
@@ -87,7 +88,8 @@ class Tracer(OpenMode):
             if source.module in chunking and read_only_elsewhere(modules[source.module], source.attribute)
         }
         for name, module in modules.items():
-            kept = (tensor for tensor in tensors_in(vars(module), depth=2) if not self._is_weight(tensor))
+            state = [value for value in vars(module).values() if not is_bare(value)]
+            kept = (tensor for tensor in tensors_in(state, depth=2) if not self._is_weight(tensor))
             self._protect(kept, f"{name or 'the model'} {STORES}")
 
     def _is_weight(self, tensor: Tensor) -> bool:

@@ -106,6 +106,11 @@ class Contents:
         return holds
 
 
+def is_bare(value: Any) -> bool:
+    """A number, a string or an empty table of hooks, as most of a module's attributes are."""
+    return type(value) in _SCALARS or (type(value) in _TABLES and not value)
+
+
 def _is_resource(value: Any) -> bool:
     """A Trainer and a data module both have `train_dataloader`. Not every library's data set derives from PyTorch's."""
     kind = type(value)

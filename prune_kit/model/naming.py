@@ -15,6 +15,8 @@ Pattern = str | type[nn.Module]
 
 
 def plain_name(name: str) -> str:
+    if "_orig_mod" not in name:
+        return name
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
