@@ -19,6 +19,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """`--dist worksteal`, so that no worker idles at the end. In `addopts`, it would make xdist a requirement."""
+    from xdist.scheduler import WorkStealingScheduling
+
+    return WorkStealingScheduling(config, log) if config.getvalue("dist") == "load" else None
+
+
 def pytest_collection_finish():
     gc.freeze()
 
@@ -36,3 +44,9 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def brief_recovery(monkeypatch):
+    """For tests in which the default recovery must run, but need not achieve anything."""
+    monkeypatch.setattr("prune_kit.recovery.budget.CPU_STEPS", 12)

@@ -35,6 +35,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pages_with("python")
+@pytest.mark.usefixtures("brief_recovery")
 def test_python_runs(page):
     model = Network()
     names = {"MyModule": Module, "module": Module(), "MyNet": Network, "model": model, "images": samples(8)[0]}

@@ -1,4 +1,4 @@
-"""Each script in examples/ runs as written, on less data."""
+"""Each script in examples/ runs as written, on less data and with a narrower ResNet."""
 
 import os
 import runpy
@@ -23,11 +23,22 @@ from tests.recipes.samples import write_images
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+class NarrowResNet(torchvision.models.ResNet):
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.fc = torch.nn.Linear(128, self.fc.out_features)
+
+    def _make_layer(self, block, planes, *args, **options):
+        return super()._make_layer(block, max(64, planes // 4), *args, **options)
+
+
 @pytest.fixture
 def example(tmp_path, monkeypatch):
     """Runs a script in an empty folder, and returns its variables."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", os.environ.copy())  # Lightning leaves its seed there
+    monkeypatch.setattr(torchvision.models.resnet, "ResNet", NarrowResNet)
+    monkeypatch.setattr("prune_kit.callbacks.report.make_figures", lambda *_: {})  # TensorBoard's are slow to draw
     digits = sklearn.datasets.load_digits()
     digits.images, digits.target = digits.images[:100], digits.target[:100]
     monkeypatch.setattr(sklearn.datasets, "load_digits", lambda: digits)
@@ -83,6 +94,7 @@ def test_fabric_loop(example, capsys):
     torch.testing.assert_close(resumed["network"].state_dict(), first["network"].state_dict())
 
 
+@pytest.mark.usefixtures("brief_recovery")
 def test_timm_resnet(example, monkeypatch):
     create = timm.create_model
     small_input = {"input_size": (3, 32, 32)}

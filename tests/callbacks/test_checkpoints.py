@@ -42,7 +42,7 @@ def fit_and_save(module, *callbacks, ckpt_path=None, checkpoint=None, **options)
 def test_resuming_at_an_epoch_is_bit_exact(options, averaged):
     def run(path=None):
         callbacks = [PruningCallback(keep_macs=0.4, **RAMP, **options), *[EMAWeightAveraging(decay=0.8)] * averaged]
-        (fit if path else fit_and_save)(module := Module(), *callbacks, ckpt_path=path)
+        (fit if path else fit_and_save)(module := Module(), *callbacks, ckpt_path=path, limit_val_batches=1)
         return module
 
     unbroken = run().state_dict()

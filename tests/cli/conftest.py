@@ -5,6 +5,7 @@ import sys
 import lightning  # noqa: F401 (its log handlers must not bind to one test's captured stream)
 import pytest
 
+from prune_kit.callbacks import report
 from prune_kit.cli import main
 
 
@@ -15,6 +16,7 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["prune-kit"])
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setattr(os, "environ", os.environ.copy())  # Lightning leaves its seed there
+    monkeypatch.setattr(report, "make_figures", lambda *_: {})  # TensorBoard's take longer than most of these runs
 
     def run(line, fails=False):
         capsys.readouterr()

@@ -7,10 +7,12 @@ import torch.nn.functional as F
 import yaml
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor
 from lightning.pytorch.cli import LightningCLI
+from torch import nn
 
 import prune_kit
 from prune_kit.callbacks import PruningCallback
 from prune_kit.recipes import Digits, ImageClassifier
+from prune_kit.reporting.figures import make_figures
 from tests.cli import project
 from tests.cli.helpers import ROOT, macs, row
 from tests.recipes.samples import write_fashion, write_images
@@ -25,8 +27,28 @@ def share_of_macs(path):
     return macs(prune_kit.load(project.Module(), path), 1, 4, 6, 6) / macs(project.Module(), 1, 4, 6, 6)
 
 
+@pytest.fixture
+def quick_convs(monkeypatch):
+    """In training, a 3×3 conv that gives one pixel leaves out the taps that meet only padding. The result is the same.
+
+    A ResNet on 8×8 digits ends in such convs, and their backward takes half of its time on a CPU.
+    """
+    forward = nn.Conv2d.forward
+
+    def quick(conv, images):
+        plain = (conv.kernel_size, conv.padding, conv.dilation, conv.padding_mode) == ((3, 3), (1, 1), (1, 1), "zeros")
+        height, width = images.shape[-2:]
+        if conv.training and conv.weight.requires_grad and plain and max(height, width) <= min(2, *conv.stride):
+            return F.conv2d(images, conv.weight[..., 1 : 1 + height, 1 : 1 + width], conv.bias, groups=conv.groups)
+        return forward(conv, images)
+
+    monkeypatch.setattr(nn.Conv2d, "forward", quick)
+
+
+@pytest.mark.usefixtures("quick_convs")
 def test_bare_fit_ends_with_a_table_and_a_small_model_that_the_other_commands_take(command, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("The demo must need no network."))
+    monkeypatch.setattr("prune_kit.callbacks.report.make_figures", make_figures)
     printed = command("fit")
     dense = ImageClassifier(num_classes=10, image_shape=(1, 8, 8))
     before = macs(dense, 1, 1, 8, 8)

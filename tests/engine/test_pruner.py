@@ -19,6 +19,7 @@ def train(model, optimizer, steps=2):
 
 
 @pytest.mark.parametrize("granularity", GRANULARITIES)
+@pytest.mark.usefixtures("brief_recovery")
 def test_building_scoring_and_shrinking_change_nothing(granularity):
     model = nn.Sequential(small_cnn(16), nn.Dropout())
     model[0][1].eval()
