@@ -100,12 +100,16 @@ class Problem:
             yield self.row(f"Torch-Pruning, ratio {ratio}", model.bfloat16().eval())
 
     def search(self) -> Iterator[Row]:
+        """A point is what `prune` gives for that speed."""
+        torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         found = prune_kit.search(
             self.model, self.batch, self.calibration, evaluate=self.top1, max_drop=0.03, runtime="cuda_graph"
         )
-        cost = {"seconds": time.perf_counter() - start, "evaluations": len(found.points)}
-        yield self.row("search", found.model, **cost, cut=found.best.cut)
+        cost = {"seconds": time.perf_counter() - start, "peak_GB": torch.cuda.max_memory_allocated() / 1e9}
+        for point in found.points[1:]:
+            yield self.row(point.kind, point.model, cut=point.cut)
+        yield self.row("search", found.model, **cost, evaluations=len(found.points), cut=found.best.cut)
 
 
 class Resized(nn.Module):
