@@ -1,8 +1,7 @@
-"""Leaves refitted layers and their BatchNorms fit for more training. What the model computes stays the same."""
+"""Brings BatchNorm's statistics up to date after a refit."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -10,35 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import BatchNorm
-from prune_kit.graph.tape import Stored
-from prune_kit.model.layers import Layer
-from prune_kit.model.naming import is_within, named_modules, named_tensors
+from prune_kit.model.naming import is_within, named_modules
 from prune_kit.recovery.batches import Batches
 from prune_kit.recovery.gram import most_precise
-
-
-def restore_lengths(batches: Batches, model: nn.Module, layers: Sequence[Layer]) -> None:
-    """Give each filter before a norm the length that its weights had before the refit, and the norm the difference.
-
-    A refit makes filters longer, and the longer such a filter is, the less an optimizer's step turns it.
-    """
-    tape, tensors, before = batches.tape, named_tensors(model), named_tensors(batches.reference)
-    for layer in layers:
-        uses = [step for _, step in tape.users.get(layer.weight, ())]
-        if layer.weight not in tensors or layer.transposed or len(uses) != 1 or uses[0].stored != [layer.weight]:
-            continue
-        norm = tape.only_reader(uses[0].outputs[0])
-        if not (norm and norm.name == "batch_norm" and len(norm.outputs[0].shape) == len(layer.shape)):
-            continue
-        stored = [norm.argument(1, "running_mean"), norm.argument(3, "weight"), norm.argument(4, "bias")]
-        if not all(isinstance(one, Stored) and len(tape.users[one.name]) == 1 for one in stored):
-            continue
-        weight, (mean, scale, _) = tensors[layer.weight], (tensors[one.name] for one in stored)
-        now, earlier = (values.flatten(1).norm(dim=1) for values in (weight, before[layer.weight] * (weight != 0)))
-        growth = torch.where((earlier > 0) & (now > earlier), now / earlier, 1)
-        weight /= growth.view(-1, *[1] * (weight.ndim - 1))
-        mean /= growth
-        scale *= growth
 
 
 def update_norms(batches: Batches, model: nn.Module) -> None:

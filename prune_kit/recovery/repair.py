@@ -20,7 +20,7 @@ from prune_kit.recovery.compensation import compensate
 from prune_kit.recovery.distillation import Distillation, image_readers
 from prune_kit.recovery.drift import Drift, Judge
 from prune_kit.recovery.head import HeadScale
-from prune_kit.recovery.norms import restore_lengths, update_norms
+from prune_kit.recovery.norms import update_norms
 from prune_kit.recovery.refit import refit
 from prune_kit.surgery.masks import rescale_magnitudes
 from prune_kit.surgery.plan import Plan
@@ -116,7 +116,6 @@ class Repair:
     def changes(self, result: Repaired) -> dict[str, Tensor]:
         """New values, by name, for the tensors that differ from the dense model's."""
         with full_precision(self.batches.device):
-            restore_lengths(self.batches, result.model, self._layers)
             update_norms(self.batches, result.model)
         before, after = named_tensors(self.batches.reference), named_tensors(result.model)
         return {name: values for name, values in after.items() if not torch.equal(values, before[name])}

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from prune_kit import Pruner, prune
 from prune_kit.pruner import pruned_copy
-from prune_kit.recovery import distillation, gram, reading, repair
+from prune_kit.recovery import distillation, gram, reading
 from prune_kit.recovery.augmentation import augmented
 from tests.engine.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
 from tests.engine.test_blocks import residual_net
@@ -172,19 +172,3 @@ def test_a_gram_matrix_summed_by_strips_is_the_whole_product(strip, monkeypatch,
         total.add(*chunk)
     torch.testing.assert_close(total.inputs, torch.einsum("gir,gjr->gij", patches, patches))
     torch.testing.assert_close(total.targets, torch.einsum("gir,gjr->gij", targets, patches))
-
-
-def test_filters_before_a_norm_keep_their_length_and_the_model_its_outputs(monkeypatch):
-    def cut():
-        pruner = Pruner(model := copy.deepcopy(dense), x[:1], keep_macs=0.3, recover=0)
-        pruner.step(1.0, calibration=[x])
-        pairs = [(ours, theirs) for ours, theirs in zip(model.parameters(), dense.parameters()) if ours.ndim == 4]
-        growth = [ours.flatten(1).norm(dim=1) / (theirs * (ours != 0)).flatten(1).norm(dim=1) for ours, theirs in pairs]
-        return model(x), torch.cat(growth).nan_to_num(0).max()
-
-    head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 5))
-    dense, x = randomise_norms(nn.Sequential(block(3, 16), block(16, 16), block(16, 16), head)).eval(), smooth(32)
-    outputs, growth = cut()
-    monkeypatch.setattr(repair, "restore_lengths", lambda *_: None)
-    plain_outputs, plain_growth = cut()
-    assert growth < 1.001 < 1.2 < plain_growth and relative_error(outputs, plain_outputs) < 1e-4
