@@ -115,3 +115,8 @@ def forgo_fused_encoder(module: nn.Module) -> None:
 def module_metadata(state_dict: Any) -> dict[str, dict[str, Any]]:
     """What each module's state_dict hooks were handed to write to. `torch.save` keeps it."""
     return getattr(state_dict, "_metadata", {})
+
+
+def is_transformed() -> bool:
+    """Whether this runs inside `vmap`, `jvp` or the like, where a tensor has no memory of its own to hand a kernel."""
+    return torch._C._are_functorch_transforms_active()

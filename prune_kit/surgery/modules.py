@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import own_parameters
 from prune_kit.model.naming import named_modules, plain_name
 from prune_kit.model.nested import is_images
+from prune_kit.ops.resizing import resize
 
 
 class Removed(nn.Module):
@@ -57,8 +57,7 @@ class ResizeInput:
         if tuple(images.shape[2:]) == self.after:
             return images
         size = [(side * new + old // 2) // old for side, old, new in zip(images.shape[2:], self.before, self.after)]
-        # With no antialiasing, which is slower and measured less accurate.
-        return F.interpolate(images, size, mode="bilinear")
+        return resize(images, size)  # with no antialiasing, which is slower and measured less accurate
 
 
 def dense_keys(model: nn.Module) -> tuple[str, ...]:

@@ -94,3 +94,7 @@ def test_a_state_dict_keeps_what_its_hooks_note(tmp_path):
     model[0].register_state_dict_post_hook(lambda module, state, prefix, metadata: metadata.update(note=[1]))
     torch.save(model.state_dict(), tmp_path / "state.pt")
     assert pytorch.module_metadata(torch.load(tmp_path / "state.pt"))["0"]["note"] == [1]
+
+
+def test_a_transform_is_noticed():
+    assert torch.vmap(lambda x: x + pytorch.is_transformed())(torch.zeros(1)) and not pytorch.is_transformed()

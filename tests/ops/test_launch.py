@@ -14,6 +14,7 @@ from prune_kit.ops.compiler import nearest_target
 from prune_kit.ops.filter_plan import SHIPPED, Path, choose_path, plan_filter_l1, tap_stride
 from prune_kit.ops.launch import SOURCES, Kernel, compile_kernel, table_launches
 from prune_kit.ops.masking import merged_dims, plan_masks
+from prune_kit.ops.resizing import plan_resize
 from prune_kit.ops.row_column_sums import plan_row_column_sums, row_column_sums
 from tests.ops.helpers import DTYPES
 
@@ -44,6 +45,10 @@ LAUNCHES = {
     "row_column_sums": ("Table<Matrix>", lambda: plan_row_column_sums(((4, 4, 1),) * 1000)[0][0]),
     "im2col": ("Geometry", lambda: im2col_launch(2, 64, 56, 56, itemsize=2)),
     "im2col-wide": ("Geometry", lambda: im2col_launch(2, 3, 5, 99_999)),
+    **{
+        f"resize-{dtype}": ("Images", lambda dtype=dtype: plan_resize(*[(2, 3, 8, 8), (192, 64, 8, 1)] * 2, dtype))
+        for dtype in DTYPES
+    },
 }
 
 

@@ -1,0 +1,52 @@
+"""resize: the smaller image that a model works on.
+
+For images of few colours, PyTorch's kernel has a thread walk the whole batch, and copies channels_last twice. That
+takes a good part of what the smaller image saves.
+"""
+
+import functools
+import struct
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prune_kit.compat.pytorch import is_transformed
+from prune_kit.ops.launch import NVIDIA, SOURCES, Kernel, Launch, ceil_div, kernels_run_on
+
+THREADS = 256
+_IMAGES = struct.Struct("8Q6I")
+_ELEMENTS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
+
+
+def resize(images: Tensor, size: Sequence[int]) -> Tensor:
+    """A bilinear `F.interpolate`. Whatever traces it meets that function, so an export stands alone."""
+    if torch.compiler.is_compiling() or not (NVIDIA and images.is_cuda and _suits_the_kernel(images)):
+        return F.interpolate(images, list(size), mode="bilinear")
+    layout = torch.channels_last if images.stride(1) < images.stride(3) else torch.contiguous_format
+    output = torch.empty((*images.shape[:2], *size), dtype=images.dtype, device=images.device, memory_format=layout)
+    launch = plan_resize(images.shape, images.stride(), output.shape, output.stride(), images.dtype)
+    launch(images.get_device(), images.data_ptr(), output.data_ptr())
+    return output
+
+
+def _suits_the_kernel(images: Tensor) -> bool:
+    is_watched = torch.jit.is_tracing() or torch.overrides.has_torch_function((images,)) or is_transformed()
+    if is_watched or type(images) is not Tensor or (images.requires_grad and torch.is_grad_enabled()):
+        return False
+    return images.dtype in _ELEMENTS and images.numel() > 0 and kernels_run_on(images.get_device())
+
+
+@functools.lru_cache(maxsize=64)
+def plan_resize(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    output_shape: Sequence[int],
+    output_strides: Sequence[int],
+    dtype: torch.dtype,
+) -> Launch:
+    blocks = ceil_div(output_shape[2] * output_shape[3], THREADS)
+    kernel = Kernel(SOURCES / "resizing.cu", "resize", THREADS, (_ELEMENTS[dtype],))
+    images = _IMAGES.pack(*strides, *output_strides, *shape[1:], *output_shape[2:], blocks)
+    return Launch(kernel, shape[0] * blocks, images)
