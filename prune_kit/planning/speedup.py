@@ -24,6 +24,7 @@ from prune_kit.surgery.plan import Plan
 
 # As multiples of the target. Aiming above it leaves room for the noise in someone else's timing.
 LOWEST, AIM, HIGHEST = 1.01, 1.03, 1.055
+STEADY = 1.002, 1.012, 1.025  # a CUDA graph's time repeats to well under 1%, and the last per cent are dear
 STILL_CLOSE = 1.09
 FLAT = 0.97  # of the narrowest model's speed: no different from it
 # Trials, after which a result that is merely close will do; and after which any that meets the target will.
@@ -79,7 +80,8 @@ class WidthSearch:
         # What is left of the narrowest model's time is the host's launches, and the ops that no width changes.
         self._narrowest, self._waited = self._clock(minimum), 0.0
         self.floor = self._time(minimum, self._narrowest, lambda speedup: speedup < 1.2 * target)
-        self._aim = min(AIM * target, (target + self.floor.speedup) / 2)
+        self._window = STEADY if self._runtime == "cuda_graph" else (LOWEST, AIM, HIGHEST)
+        self._aim = min(self._window[1] * target, (target + self.floor.speedup) / 2)
 
     def _op_model(self) -> LatencyModel | None:
         probes = probe_widths(self._graph, self._steps)
@@ -95,7 +97,7 @@ class WidthSearch:
         """`floor` must meet the target."""
         self._losses, self._measured, self._per_op = losses, measured, self._op_model()
         target, slow, fast = self._target, self._trials[0], self.floor
-        lowest = min(LOWEST * target, (target + self._aim) / 2)
+        lowest, highest = min(self._window[0] * target, (target + self._aim) / 2), self._window[2] * target
         patience = PATIENT_BUILDS if self._runtime in ("compile", "onnxruntime") else PATIENT_TRIALS
         widest = fast  # of those that meet the target
         for count in tqdm(range(1, MOST_TRIALS + 1), f"Trying for {target:g}×", leave=False, disable=None):
@@ -107,7 +109,7 @@ class WidthSearch:
             narrow = partial(self._outside_slow_spells, self._clock(kept))
             trial = self._time(kept, narrow, lambda speedup: 0.9 < speedup / self._aim < 1.1)
             # On the floor, a much wider model may be just as fast.
-            if lowest <= trial.speedup <= HIGHEST * target and not self._on_floor(trial):
+            if lowest <= trial.speedup <= highest and not self._on_floor(trial):
                 return trial
             slow, fast = (trial, fast) if trial.speedup < lowest else (slow, trial)
             if not (slow.kept >= fast.kept).all():
@@ -139,7 +141,7 @@ class WidthSearch:
                 scale = min(scale, self._timer.dense_seconds)
             if fast is not self.floor:
                 scale = min(scale, room / 2 / needed)
-        slack = scale * (AIM - LOWEST) / self._aim / 2
+        slack = scale * (self._window[1] - self._window[0]) / self._aim / 2
         steps, wide, narrow = self._steps, slow.kept, fast.kept
         allocator = Allocator(steps, latency, wide, narrow, slack / max(latency.total(self._sizes), 1e-30))
         kept = (
