@@ -33,6 +33,7 @@ TRIAL_SHARE, FEWEST_TRIAL_STEPS, TRIAL_NOISE = 0.1, 5, 1.02
 TRIAL_BOOST = 2.0  # a short run bears a higher rate than a long one
 WARM_UP, CHECKS, FEATURE_WEIGHT = 0.05, 5, 5.0
 HASTE = 10.0
+SHARES_KEPT = (0.7, 0.4)  # of what the training has changed
 
 
 class Distillation:
@@ -67,9 +68,11 @@ class Distillation:
         self._features = paired_features(self._batches, self._student)
         rates = [LOWEST_RATE * RUNG**rung for rung in range(bool(self._features), RUNGS)]
         try:
-            self._train(
-                steps, self._best_rate(rates, int(TRIAL_SHARE * steps)) if tune else rates[0], CHECKS if tune else 1
-            )
+            if tune:
+                self._train(steps, self._best_rate(rates, int(TRIAL_SHARE * steps)), CHECKS)
+            else:
+                self._train(steps, rates[0], 1)
+            self._step_back()
         except RuntimeError as error:  # a forward that was written for inference alone, or no room for a backward
             warnings.warn(f"The recovery stopped early; recover=0 leaves it out. {first_line(error)}", stacklevel=1)
         self._restore(self._best)
@@ -86,6 +89,13 @@ class Distillation:
             if loss < lowest or rate == rates[0]:
                 best, lowest = rate, min(loss, lowest)
         return best
+
+    def _step_back(self) -> None:
+        """Part of the way back to the start, a model has often forgotten less of what the data does not show."""
+        trained = self._state()
+        for share in SHARES_KEPT:
+            self._restore([start.lerp(end, share) for start, end in zip(self._start, trained)])
+            self._judged()
 
     def _state(self) -> list[Tensor]:
         return [weight.detach().clone() for weight in self._weights]
