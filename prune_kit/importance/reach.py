@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from prune_kit.model.layers import Layer
-from prune_kit.recovery.batches import Batches
+from prune_kit.recovery.batches import FEW_SAMPLES, Batches
 from prune_kit.recovery.drift import comparable, random_direction
 from prune_kit.recovery.layer_calls import LayerCall, LayerWatcher
 from prune_kit.recovery.reading import samples_in
@@ -57,7 +57,7 @@ def _gradients(batches: Batches, layers: Collection[Layer]) -> Iterator[tuple[in
         )
         return output.clone()  # the forward may go on in place
 
-    for probe in batches.probes(PROBE_SAMPLES, max(1, batches.batch_size // 6)):
+    for probe in batches.probes(FEW_SAMPLES if batches.is_slow else PROBE_SAMPLES, max(1, batches.batch_size // 6)):
         calls.clear()
         output = watcher.run(probe, watch, gradients=True)
         with torch.enable_grad():

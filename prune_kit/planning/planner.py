@@ -59,7 +59,9 @@ class Planner:
         with tqdm(desc="Comparing cuts", unit="cut", leave=False, delay=2, disable=None) as progress:
             for choice in self._choices(budget, resized):
                 if all(choice != earlier for earlier, _ in self.compared):
-                    finalists.append(Candidate(choice, repair.refitted(self.cut(choice), quickly=repair.is_slow)))
+                    finalists.append(
+                        Candidate(choice, repair.refitted(self.cut(choice), quickly=self._batches.is_slow))
+                    )
                     self.compared.append((choice, _loss(finalists[-1])))
                     finalists = _shortlist(finalists, resized)
                     progress.update()
@@ -67,7 +69,7 @@ class Planner:
         tried = ((Candidate(choice, repair.recovered(start, trial, tune=False)), start) for choice, start in finalists)
         best, start = min(tried, key=lambda pair: _loss(pair[0]))
         finalists.clear()
-        if recover and repair.is_slow:
+        if recover and self._batches.is_slow and not best.choice.size:  # no fit undoes a resize
             start = repair.refitted(start.cut)
         return min(Candidate(best.choice, repair.recovered(start, repair.steps)), best, key=_loss) if recover else best
 
@@ -107,7 +109,7 @@ class Planner:
     def _is_worth_narrowing(self, start: Choice, budget: float) -> bool:
         if not self.compared or not (guess := self._prices.hoped_for(start, budget, self._ranked_units[1])):
             return True
-        hoped = self._repair.refitted(self.cut(guess), quickly=self._repair.is_slow)
+        hoped = self._repair.refitted(self.cut(guess), quickly=self._batches.is_slow)
         return hoped.loss <= HOPELESS * min(loss for _, loss in self.compared)
 
     def _fits(self, choice: Choice, budget: float) -> bool:
@@ -156,7 +158,7 @@ class Planner:
         batches, branches = self._batches, self._dimensions.branches
         # Nothing is fitted here, so the larger part of the data can judge.
         samples = min(batches.affordable(RANKING_MACS, FEWEST_RANKED), MOST_RANKED)
-        judge = Judge(batches, batches.limited(samples).fitted, tf32=True)
+        judge = Judge(batches, batches.brief.limited(samples).fitted, tf32=True)
         model, gone, loss = scratch_copy(batches.reference), 0, 0.0
         tensors = named_tensors(model)
         # Removing one seldom makes another cheaper, so only the head of the queue needs measuring again.

@@ -27,6 +27,7 @@ from prune_kit.recovery.reading import mapped, read_calls, samples_in
 HELD_OUT_EVERY, MOST_HELD_OUT, HELD_OUT_RUN = 8, 256, 16
 MOST_BYTES_ON_DEVICE = 2**30
 LARGEST_BATCH = 128
+SLOW_MACS, FEW_SAMPLES = 4e8, 32  # 2 cores take about a second for that many samples of such a model
 # What one batch's activations may take in float32.
 CPU_ACTIVATION_BYTES, GPU_ACTIVATION_BYTES = 2 * 2**30, 12 * 2**30
 
@@ -65,7 +66,7 @@ class Batches:
         room = CPU_ACTIVATION_BYTES
         if self.device.type == "cuda":
             room = min(GPU_ACTIVATION_BYTES, torch.cuda.get_device_properties(self.device).total_memory // 6)
-        self.batch_size = max(1, min(LARGEST_BATCH, int(room / self.sample_bytes)))
+        self.batch_size = max(1, min(2 * FEW_SAMPLES if self.is_slow else LARGEST_BATCH, int(room / self.sample_bytes)))
         self.batch_size -= self.batch_size % 8 if self.batch_size > 8 else 0
         held = _held_out(samples_in(pool), min(max(samples_in(pool) // 32, 1), HELD_OUT_RUN))
         fitted = (~held).nonzero()[:, 0]
@@ -91,6 +92,16 @@ class Batches:
             )
         except Exception:  # the user's forward can raise anything
             return False
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether each pass over the data counts, as for a large model on a CPU."""
+        return self.device.type == "cpu" and self.sample_macs > SLOW_MACS
+
+    @property
+    def brief(self) -> Batches:
+        """For an estimate that can do with little data where passes are slow."""
+        return self.limited(FEW_SAMPLES) if self.is_slow else self
 
     @property
     def judging(self) -> list[Example]:

@@ -23,7 +23,7 @@ def compensate(
     dense, tensors = folding.dense, folding.pruned
     free = free_entries(layers, folding.masks, tensors)
     tape = folding.tape(batches.fitted[0]) if folding.normed else batches.tape
-    cut = [layer for layer in layers if layer.weight in free and not free[layer.weight].all()]
+    cut = [layer for layer in layers if layer.weight in free and _loses_inputs(layer.outputs_first(free[layer.weight]))]
     for layer, moments in input_grams(batches, cut):
         unknowns = Unknowns(layer, free[layer.weight], tensors, tape)
         lost = layer.outputs_first(dense[layer.weight] - tensors[layer.weight])[unknowns.rows]
@@ -35,3 +35,9 @@ def compensate(
         gram.rows, gram.inputs, gram.targets = moments.rows, across[:, columns], lost @ across[:, :-1]
         unknowns.fit(gram)
     folding.unfold()
+
+
+def _loses_inputs(free: Tensor) -> bool:
+    """A layer that loses only whole outputs has nothing to make up for."""
+    rows = free.flatten(1)
+    return bool((rows.any(1) & ~rows.all(1)).any())

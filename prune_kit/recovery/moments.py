@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 
 from prune_kit.model.layers import Layer
 from prune_kit.recovery.batches import Batches
@@ -14,6 +15,7 @@ from prune_kit.recovery.reading import samples_in
 
 MOST_BYTES_OF_GRAMS = 2**31
 CPU_MACS = 5e11  # of the forwards that a CPU makes for them. The matrices take several times that.
+SLOW_ROWS = 32  # for each input, where passes are slow
 
 
 def input_grams(batches: Batches, layers: Sequence[Layer]) -> Iterator[tuple[Layer, Gram]]:
@@ -32,15 +34,20 @@ def input_grams(batches: Batches, layers: Sequence[Layer]) -> Iterator[tuple[Lay
 
 def _gathered(batches: Batches, layers: Sequence[Layer]) -> dict[str, Gram]:
     grams, samples = {layer.weight: Gram() for layer in layers}, 0
+    generator = torch.Generator().manual_seed(0)
 
     def record(call: LayerCall) -> None:
         for patches in call.patches():
+            if batches.is_slow:  # an early layer has far more positions than its few inputs need
+                each = call.output.numel() / len(call.arguments["weight"]) / samples_in(batch)
+                share = SLOW_ROWS * patches.shape[1] / min(batches.samples, ENOUGH_SAMPLES) / each
+                patches = patches[:, :, torch.rand(patches.shape[2], generator=generator) < share]
             grams[call.weight].add(with_ones(patches))
 
     if batches.device.type == "cpu":
         batches = batches.limited(batches.affordable(CPU_MACS, ENOUGH_SAMPLES))
-    for call in batches.fitted:
+    for batch in batches.fitted:
         if wanted := [layer for layer in layers if not grams[layer.weight].has_enough(samples)]:
-            LayerWatcher(batches.reference, wanted).run(call, record)
-        samples += samples_in(call)
+            LayerWatcher(batches.reference, wanted).run(batch, record)
+        samples += samples_in(batch)
     return grams

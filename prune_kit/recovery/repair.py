@@ -61,11 +61,6 @@ class Repair:
         self.steps = default_steps(batches) if steps is None else steps
         self.judge, self._refit_may_help = Judge(batches), True
 
-    @property
-    def is_slow(self) -> bool:
-        """Whether a full refit takes about a minute, as for a large model on a CPU."""
-        return self.batches.device.type == "cpu" and self.batches.affordable(REFIT_MACS, 0) < FEWEST_REFITTED
-
     def refitted(self, cut: Cut, *, quickly: bool = False) -> Repaired:
         """Each layer makes up for what it has lost, and also for the layers before it if that holds up."""
         model = scratch_copy(self.batches.reference)
@@ -116,6 +111,6 @@ class Repair:
     def changes(self, result: Repaired) -> dict[str, Tensor]:
         """New values, by name, for the tensors that differ from the dense model's."""
         with full_precision(self.batches.device):
-            update_norms(self.batches, result.model)
+            update_norms(self.batches.brief, result.model)
         before, after = named_tensors(self.batches.reference), named_tensors(result.model)
         return {name: values for name, values in after.items() if not torch.equal(values, before[name])}

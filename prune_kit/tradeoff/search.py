@@ -20,6 +20,7 @@ from prune_kit.model.copying import plain_copy, scratch_copy
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.options import TARGETS, Options, check_number
+from prune_kit.recovery.drift import Drift
 from prune_kit.reporting.table import macs_per_sample
 from prune_kit.tradeoff.candidates import Candidates
 from prune_kit.tradeoff.result import DENSE, PRUNED, RESIZED, Found, Point
@@ -92,6 +93,10 @@ def _working() -> Iterator[None]:
         yield
 
 
+def _closeness(drift: Drift) -> float:
+    return 1 - drift.relative_error if drift.agreement is None else drift.agreement
+
+
 class _Search:
     def __init__(
         self,
@@ -102,15 +107,17 @@ class _Search:
         progress: tqdm[Any],
     ) -> None:
         self._candidates, self._example, self._evaluate, self._progress = candidates, example, evaluate, progress
-        name = "metric"
-        if evaluate is None:
+        # Without the dense model's metric no other means anything, so an error here ends the search.
+        if evaluate is not None:
+            name, metric = "metric", self._metric(candidates.dense)
+        else:
             with _working():
-                drift = candidates.judge(candidates.dense)
+                drift = candidates.judge(scratch_copy(candidates.dense).float())
             if drift is None:
                 raise ValueError("This model's outputs can't be compared with the dense model's, so give evaluate.")
-            name = "agreement" if drift.agreement is not None else "similarity"
-        # Without the dense model's metric no other means anything, so an error here ends the search.
-        dense = self._point(DENSE, candidates.dense, 1.0, "", self._metric(candidates.dense))
+            name, metric = "similarity" if drift.agreement is None else "agreement", _closeness(drift)
+            progress.update()
+        dense = self._point(DENSE, candidates.dense, 1.0, "", metric)
         self.found = Found(points=[dense], metric_name=name, max_drop=max_drop)
         with _working():
             self._furthest = candidates.furthest()
@@ -167,7 +174,7 @@ class _Search:
                 drift = self._candidates.judge(scratch_copy(model).float())
             if drift is None:
                 raise ValueError("Its outputs can't be compared with the dense model's.")
-            return 1 - drift.relative_error if drift.agreement is None else drift.agreement
+            return _closeness(drift)
         # A copy, since a Trainer moves what it is given.
         if not math.isfinite(metric := float(self._evaluate(plain_copy(model)))):
             raise ValueError(f"evaluate returned {metric}.")

@@ -145,7 +145,7 @@ def test_a_file_and_a_state_of_format_2_still_load():
 
 def test_where_refits_are_slow_only_the_chosen_cut_gets_a_full_one(monkeypatch):
     refits, refit = [], repair.refit
-    monkeypatch.setattr(repair, "REFIT_MACS", 1)
+    monkeypatch.setattr("prune_kit.recovery.batches.SLOW_MACS", 1)
     monkeypatch.setattr(repair, "refit", lambda *args: refits.append(refit(*args)))
     model, x = residual_net(3, 8), images(1)
     small = prune(model, x, [smooth(16)], keep_macs=0.6, dimensions=["blocks", "channels"], round_to=1, recover=0)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from prune_kit import Pruner, prune
 from prune_kit.pruner import pruned_copy
-from prune_kit.recovery import distillation, gram, reading
+from prune_kit.recovery import distillation, gram, reading, repair
 from prune_kit.recovery.augmentation import augmented
 from tests.engine.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
 from tests.engine.test_blocks import residual_net
@@ -172,3 +172,19 @@ def test_a_gram_matrix_summed_by_strips_is_the_whole_product(strip, monkeypatch,
         total.add(*chunk)
     torch.testing.assert_close(total.inputs, torch.einsum("gir,gjr->gij", patches, patches))
     torch.testing.assert_close(total.targets, torch.einsum("gir,gjr->gij", targets, patches))
+
+
+def test_where_passes_are_slow_a_share_of_the_positions_serves_nearly_as_well(monkeypatch):
+    def cut():
+        rows, add = [], gram.Gram.add
+        with monkeypatch.context() as patch:
+            patch.setattr(gram.Gram, "add", lambda own, patches: rows.append(patches.shape[2]) or add(own, patches))
+            patch.setattr(repair, "refit", lambda *_: None)
+            small = prune(model, x[:1], [data], keep_macs=0.5, recover=0, scope="layer")
+        return sum(rows), relative_error(small(x), model(x))
+
+    model, x, data = randomise_norms(small_cnn(8)).eval(), smooth(32), smooth(128)
+    rows, error = cut()
+    monkeypatch.setattr("prune_kit.recovery.batches.SLOW_MACS", 1)
+    fewer_rows, its_error = cut()
+    assert fewer_rows < rows / 4 and its_error < 1.5 * error
