@@ -183,7 +183,7 @@ def test_where_passes_are_slow_a_share_of_the_positions_serves_nearly_as_well(mo
             small = prune(model, x[:1], [data], keep_macs=0.5, recover=0, scope="layer")
         return sum(rows), relative_error(small(x), model(x))
 
-    model, x, data = randomise_norms(small_cnn(8)).eval(), smooth(32), smooth(128)
+    model, x, data = randomise_norms(small_cnn(8)).eval(), *F.interpolate(smooth(160), 32).split([32, 128])
     rows, error = cut()
     monkeypatch.setattr("prune_kit.recovery.batches.SLOW_MACS", 1)
     fewer_rows, its_error = cut()
