@@ -50,7 +50,8 @@ class Found:
         dense = self.points[0].metric
         if point.metric is None or dense is None:
             return False
-        return self.max_drop is None or dense - point.metric <= self.max_drop * (1 + 1e-9)
+        # A drop of just that much counts, also where the metric was rounded to float32.
+        return self.max_drop is None or dense - point.metric <= self.max_drop + 1e-6 * abs(dense)
 
     @property
     def verdict(self) -> str:

@@ -104,3 +104,10 @@ def test_a_failure_while_the_blocks_are_ranked_costs_only_its_own_speed(monkeypa
     with pytest.warns(UserWarning, match="no room"):
         found = searched(residual_net(4, 8), speedups=[1.05, 1.1], dimensions="blocks")
     assert [point.cut for point in found.points[1:]] == ["1 of 4 blocks removed"]
+
+
+@pytest.mark.parametrize(("right", "accepted"), [(868, True), (867, False)])
+def test_a_drop_of_exactly_max_drop_is_within_it(right, accepted):
+    counts = iter([898, right, right])
+    found = searched(evaluate=lambda _: torch.tensor(next(counts)) / 1000, max_drop=0.03, speedups=[1.2])
+    assert found.accepts(found.points[1]) == accepted
