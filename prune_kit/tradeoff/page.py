@@ -30,10 +30,11 @@ def search_page(found: Found, title: str) -> str:
 def tradeoff_figure(found: Found) -> Figure:
     figure, dense = blank_figure(8, 4), found.points[0]
     axes = figure.subplots()
-    for kind, style, colour in ((PRUNED, "o-", KEPT), (RESIZED, "s--", ACCENT)):
+    # Hollow squares, since the best cut is often the resize alone, and both must show.
+    for kind, style, colour, face, size in ((PRUNED, "o-", KEPT, KEPT, 5), (RESIZED, "s--", ACCENT, "none", 8)):
         if points := [point for point in found.points if point.kind == kind and point.metric is not None]:
             speeds, metrics = zip(*((point.speedup, point.metric) for point in (dense, *points)))
-            axes.plot(speeds, metrics, style, color=colour, label=kind)
+            axes.plot(speeds, metrics, style, color=colour, mfc=face, ms=size, label=kind)
     axes.plot(found.best.speedup, found.best.metric or 0, "o", ms=15, mfc="none", color="black", label="chosen")
     if found.max_drop is not None and dense.metric is not None:
         axes.axhline(dense.metric - found.max_drop, color="grey", linestyle=":", label="largest drop allowed")
