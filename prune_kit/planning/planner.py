@@ -59,9 +59,7 @@ class Planner:
         with tqdm(desc="Comparing cuts", unit="cut", leave=False, delay=2, disable=None) as progress:
             for choice in self._choices(budget, resized):
                 if all(choice != earlier for earlier, _ in self.compared):
-                    finalists.append(
-                        Candidate(choice, repair.refitted(self.cut(choice), quickly=self._batches.is_slow))
-                    )
+                    finalists.append(self._candidate(choice))
                     self.compared.append((choice, _loss(finalists[-1])))
                     finalists = _shortlist(finalists, resized)
                     progress.update()
@@ -72,6 +70,9 @@ class Planner:
         if recover and self._batches.is_slow and not best.choice.size:  # no fit undoes a resize
             start = repair.refitted(start.cut)
         return min(Candidate(best.choice, repair.recovered(start, repair.steps)), best, key=_loss) if recover else best
+
+    def _candidate(self, choice: Choice) -> Candidate:
+        return Candidate(choice, self._repair.refitted(self.cut(choice), quickly=self._batches.is_slow))
 
     def resized(self, budget: float) -> Choice | None:
         """The largest image that is enough alone."""
@@ -109,8 +110,7 @@ class Planner:
     def _is_worth_narrowing(self, start: Choice, budget: float) -> bool:
         if not self.compared or not (guess := self._prices.hoped_for(start, budget, self._ranked_units[1])):
             return True
-        hoped = self._repair.refitted(self.cut(guess), quickly=self._batches.is_slow)
-        return hoped.loss <= HOPELESS * min(loss for _, loss in self.compared)
+        return _loss(self._candidate(guess)) <= HOPELESS * min(loss for _, loss in self.compared)
 
     def _fits(self, choice: Choice, budget: float) -> bool:
         return self._prices.share(choice, budget) <= budget

@@ -100,8 +100,12 @@ class Batches:
 
     @property
     def brief(self) -> Batches:
-        """For an estimate that can do with little data where passes are slow."""
-        return self.limited(FEW_SAMPLES) if self.is_slow else self
+        """For an estimate that can do with little data where passes are slow. It then has none held out."""
+        if not self.is_slow:
+            return self
+        few = copy.copy(self.limited(FEW_SAMPLES))
+        few.held_out = []
+        return few
 
     @property
     def judging(self) -> list[Example]:

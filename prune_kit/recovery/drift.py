@@ -37,12 +37,17 @@ def is_scores(output: Tensor) -> bool:
     return output.ndim == 2 and output.shape[1] > 1
 
 
+def finite_parts(ours: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """In float32, with zeros for what the dense model masks out as infinite."""
+    return ours.float().where(wanted.isfinite(), 0), wanted.float().nan_to_num(0, 0, 0)
+
+
 def comparable(batches: Batches, ours: Any, theirs: Any) -> list[tuple[Tensor, Tensor]]:
-    """The outputs that pair up, without what the dense model masks out as infinite. A detector's boxes don't."""
+    """The finite parts of the outputs that pair up. A detector's boxes don't."""
     if batches.pool is None and batches.tape.selects:
         return []
     return [
-        (one.float().where(other.isfinite(), 0), other.float().nan_to_num(0, 0, 0))
+        finite_parts(one, other)
         for one, other in zip(tensors_in(ours), tensors_in(theirs))
         if one.shape == other.shape and one.is_floating_point() and one.numel()
     ]

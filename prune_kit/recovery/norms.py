@@ -41,7 +41,7 @@ def update_norms(batches: Batches, model: nn.Module) -> None:
     with ExitStack() as hooks:
         for name, module in norms.items():
             hooks.enter_context(module.register_forward_pre_hook(partial(record, name)))
-        for call in batches.fitted + ([] if batches.is_slow else batches.held_out) if norms else ():
+        for call in batches.fitted + batches.held_out if norms else ():
             call.run(model)
 
     for name, (count, first, second) in moments.items():

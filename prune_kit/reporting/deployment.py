@@ -27,7 +27,7 @@ from prune_kit.model.example import Example
 from prune_kit.model.nested import tensors_in
 from prune_kit.planning.advice import LOW_AGREEMENT
 from prune_kit.recovery.batches import rows_of
-from prune_kit.recovery.drift import is_scores, squared_error
+from prune_kit.recovery.drift import finite_parts, is_scores, squared_error
 from prune_kit.recovery.reading import read_calls, samples_in
 from prune_kit.reporting.text import count
 from prune_kit.storage.atomic import atomic_write
@@ -131,9 +131,7 @@ def _write_int8(
     with blaming_onnx():
         ours, wanted = (_outputs(session, judged) for session in (integers, floats))
     pairs = [(one, other) for one, other in zip(ours, wanted) if one.shape == other.shape]
-    # Masked scores are infinite in both.
-    finite = [(one.float().where(other.isfinite(), 0), other.float().nan_to_num(0, 0, 0)) for one, other in pairs]
-    errors = torch.tensor([squared_error(*pair) for pair in finite])
+    errors = torch.tensor([squared_error(*finite_parts(*pair)) for pair in pairs])
     same_top = [
         (one.argmax(1) == other.argmax(1)).float().mean().item() for one, other in pairs[:1] if is_scores(other)
     ]

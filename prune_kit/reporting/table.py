@@ -30,8 +30,7 @@ def measure(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
     example = Example.of(args, kwargs)
     model = scratch_copy(model)
     device = device_of(model)
-    saved = io.BytesIO()
-    torch.save(model.state_dict(), saved)
+    counted = counted_costs(model, example)
     inputs, keywords = example.inputs_for(model)
     with sandbox(device):
         latency = _median_seconds(lambda: example.call(model, *inputs, **keywords), device)
@@ -40,12 +39,17 @@ def measure(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
     weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     return {
         "zeros": sum(int((weight == 0).sum()) for weight in weights) / max(sum(map(torch.numel, weights)), 1),
-        "params": sum(parameter.numel() for parameter in model.parameters()),
-        "macs": macs_per_sample(model, example),
-        "file_bytes": saved.tell(),
+        **counted,
         "latency": latency,
         "setting": ", ".join([f"eager PyTorch on {hardware}", *(f"input {shape}" for shape in shapes)]),
     }
+
+
+def counted_costs(model: nn.Module, example: Example) -> dict[str, Any]:
+    """The figures that need no clock."""
+    torch.save(model.state_dict(), saved := io.BytesIO())
+    params = sum(parameter.numel() for parameter in model.parameters())
+    return {"params": params, "macs": macs_per_sample(model, example), "file_bytes": saved.tell()}
 
 
 def macs_per_sample(model: nn.Module, example: Example) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 import sys
 import warnings
@@ -21,7 +20,7 @@ from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.options import TARGETS, Options, check_number
 from prune_kit.recovery.drift import Drift
-from prune_kit.reporting.table import macs_per_sample
+from prune_kit.reporting.table import counted_costs
 from prune_kit.tradeoff.candidates import Candidates
 from prune_kit.tradeoff.result import DENSE, PRUNED, RESIZED, Found, Point
 
@@ -111,9 +110,7 @@ class _Search:
         if evaluate is not None:
             name, metric = "metric", self._metric(candidates.dense)
         else:
-            with _working():
-                drift = candidates.judge(scratch_copy(candidates.dense).float())
-            if drift is None:
+            if (drift := self._drift(candidates.dense)) is None:
                 raise ValueError("This model's outputs can't be compared with the dense model's, so give evaluate.")
             name, metric = "similarity" if drift.agreement is None else "agreement", _closeness(drift)
             progress.update()
@@ -167,12 +164,14 @@ class _Search:
             self.found.points[1:] = sorted([*self.found.points[1:], points[-1]], key=lambda point: point.speedup)
         return points
 
+    def _drift(self, model: nn.Module) -> Drift | None:
+        with _working():
+            return self._candidates.judge(scratch_copy(model).float())
+
     def _metric(self, model: nn.Module) -> float:
         self._progress.update()
         if self._evaluate is None:
-            with _working():
-                drift = self._candidates.judge(scratch_copy(model).float())
-            if drift is None:
+            if (drift := self._drift(model)) is None:
                 raise ValueError("Its outputs can't be compared with the dense model's.")
             return _closeness(drift)
         # A copy, since a Trainer moves what it is given.
@@ -183,15 +182,5 @@ class _Search:
     def _point(
         self, kind: str, model: nn.Module, speedup: float, cut: str, metric: float | None, error: str | None = None
     ) -> Point:
-        torch.save(model.state_dict(), saved := io.BytesIO())
-        return Point(
-            kind=kind,
-            speedup=speedup,
-            metric=metric,
-            macs=macs_per_sample(model, self._example),
-            params=sum(parameter.numel() for parameter in model.parameters()),
-            file_bytes=saved.tell(),
-            cut=cut,
-            error=error,
-            model=model,
-        )
+        costs = counted_costs(model, self._example)
+        return Point(kind=kind, speedup=speedup, metric=metric, cut=cut, error=error, model=model, **costs)
