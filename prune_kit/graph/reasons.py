@@ -10,6 +10,7 @@ COMPUTED = "its weight is computed (spectral norm, standardisation, a parametriz
 NEVER_RUNS = "the example input never runs it"
 
 NO_RULE = "uses them in a way that no rule covers"
+RULE_FAILS = "is called in a way that its rule fails on"
 COMPUTES_WEIGHT = "computes its weight (spectral norm, standardisation, a parametrization or an earlier pruning mask)"
 STATISTICS = "takes statistics across them, which would change"
 MIXES = "mixes them"
@@ -45,6 +46,7 @@ REMEDIES = {
     NEVER_RUNS: _RUN_IT,
     MAY_READ: _RUN_IT,
     "no rule covers": "describe the op with prune_kit.register_rule",
+    RULE_FAILS: "give the op plain Python numbers, or mend its rule with prune_kit.register_rule",
     SINGULAR: "add an epsilon first",
     MERGES: "reshape one axis at a time",
     FIXED_PARTS: "give the reshape -1 for the axis that may shrink",

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from prune_kit.graph.attributes import read_only_elsewhere
-from prune_kit.graph.call import RULES, Call, is_parameter, op_name
+from prune_kit.graph.call import RULES, Call, Rule, channels_off, is_parameter, op_name
 from prune_kit.graph.channels import Channels, Ids, Labels, Term
 from prune_kit.graph.layer_rules import WEIGHTED_OPS
 from prune_kit.graph.numbers import marked_numbers
 from prune_kit.graph.opening import OpenMode
-from prune_kit.graph.reasons import FILLS_EMBEDDING, NO_RULE, OUTPUT, STORES
+from prune_kit.graph.reasons import FILLS_EMBEDDING, NO_RULE, OUTPUT, RULE_FAILS, STORES
 from prune_kit.model.contents import is_bare
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.errors import first_line
@@ -147,11 +147,7 @@ class Tracer(OpenMode):
         # An op that changes a tensor's shape in place has lost the shape that its labels describe.
         reshaped_in_place = getattr(func, "__name__", "") in ("squeeze_", "unsqueeze_", "transpose_", "t_")
         rule = None if reshaped_in_place else RULES.get(name)
-        if rule:
-            rule(call)
-        call.protect_unread(NO_RULE)
-        if not rule:
-            call.emit({})
+        _follow(call, rule)
         constant = all(tensor in self.channels.constants for tensor in call.inputs)
         for tensor in outputs:
             if constant and call.weight is None and name not in WEIGHTED_OPS:
@@ -160,7 +156,7 @@ class Tracer(OpenMode):
                 self.channels.constants.pop(tensor, None)
         if self._counter and not is_within(module, self.outside):
             self._count(call, flops // 2, has_rule=rule is not None)
-            if name in SIZED_OPS | SCALING_OPS and outputs:
+            if name in SIZED_OPS | SCALING_OPS and outputs and call.inputs:  # torch.div takes plain numbers too
                 sides = ((tensor.shape, self.channels.labels(tensor)) for tensor in (call.inputs[0], output))
                 self.steps[name, self.calls[name]] = Step(call.place, next(sides), next(sides), numbers_in(args))
         return output
@@ -179,6 +175,21 @@ class Tracer(OpenMode):
         activations = [tensor for tensor in call.inputs if tensor.is_floating_point() and not call.is_constant(tensor)]
         if has_weight and any(tensor.numel() for tensor in activations):
             self.uncounted.setdefault(call.name, call.place)
+
+
+def _follow(call: Call, rule: Rule | None) -> None:
+    why = NO_RULE
+    if rule:
+        try:
+            rule(call)
+        except Exception as error:  # the op itself ran, so its arguments have a form that the rule doesn't know
+            why = f"{RULE_FAILS} ({first_line(error)})"
+        else:
+            call.protect_unread(why)
+            return
+    for tensor in call.inputs:
+        channels_off(call, tensor, range(tensor.ndim), why)
+    call.emit({})
 
 
 def numbers_in(args: Iterable[Any]) -> list[float]:

@@ -1,7 +1,9 @@
+import numpy as np
 import torch
 from torch import nn
 
 import prune_kit
+from tests.engine.helpers import Net, conv, shrunk
 
 
 @torch.library.custom_op("graph_tests::project", mutates_args=())
@@ -38,3 +40,18 @@ def test_a_users_rule_makes_a_custom_op_with_weights_a_layer():
     assert [tuple(tensor.shape) for tensor in small.parameters()] == [(6, 16), (16,), (16, 5), (5,)]
     assert (model[0].shift == 0).sum() == 16
     torch.testing.assert_close(small(x), model(x))
+
+
+def around(function):
+    return Net(lambda net, x: net.out(function(net.b(net.a(x)))), a=conv(3, 8), b=conv(8, 8), out=conv(8, 2))
+
+
+def test_a_call_that_its_rule_fails_on_keeps_only_its_own_channels():
+    pruner, small = shrunk(around(lambda x: x - x.mean(np.int64(2), keepdim=True)))
+    assert (small.a.out_channels, small.b.out_channels) == (4, 8)
+    assert "mean in the top-level forward is called in a way that its rule fails on" in pruner.protected["b"]
+
+
+def test_an_op_on_plain_numbers_protects_nothing():
+    _, small = shrunk(around(lambda x: x[:, :, : torch.div(x.shape[2], 2, rounding_mode="floor")]))
+    assert small.b.out_channels == 4
