@@ -9,6 +9,7 @@ from torch import Tensor
 
 from prune_kit.graph.call import Call, channels_off, register_rule, stands_for, tie_blocks, tie_runs
 from prune_kit.graph.channels import Ids
+from prune_kit.graph.numbers import Source
 from prune_kit.graph.reasons import COMPUTES_WEIGHT, SLICES, STATISTICS
 from prune_kit.model.layers import Magnitude
 
@@ -72,6 +73,14 @@ def _follow(call: Call, ids: Ids | None, vector: Tensor | None) -> None:
         call.couple(ids, call.channels(vector).get(0))
 
 
+def _counted_by(call: Call, attribute: str, ids: Ids | None) -> None:
+    """A norm's size follows its tensors. One that has none still checks its input against it, and warns."""
+    if ids is not None and len(call.inputs) == 1:
+        source = Source(call.module, attribute, None, len(ids))
+        if source in call.ledger.sources:
+            call.ledger.sizes.setdefault(source, ids)
+
+
 @register_rule("batch_norm", "instance_norm")
 def per_channel_norm(call: Call) -> None:
     source = call.argument(0, "input")
@@ -80,6 +89,7 @@ def per_channel_norm(call: Call) -> None:
     _follow(call, labels.get(1), call.argument(2, "running_var"))
     call.declare_scale(call.argument(3, "weight"), labels.get(1))
     call.declare_bias(call.argument(4, "bias"), labels.get(1))
+    _counted_by(call, "num_features", labels.get(1))
     call.emit(labels)
 
 
@@ -93,6 +103,7 @@ def group_norm(call: Call) -> None:
         call.protect(ids, STATISTICS)
     call.declare_scale(call.argument(2, "weight"), ids)
     call.declare_bias(call.argument(3, "bias"), ids)
+    _counted_by(call, "num_channels", ids)
     call.emit(labels)
 
 

@@ -1,9 +1,13 @@
+import warnings
+
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import prune_kit
 from tests.engine.helpers import Net, conv, shrunk
+from tests.graph.helpers import reloaded
 
 
 @torch.library.custom_op("graph_tests::project", mutates_args=())
@@ -55,3 +59,15 @@ def test_a_call_that_its_rule_fails_on_keeps_only_its_own_channels():
 def test_an_op_on_plain_numbers_protects_nothing():
     _, small = shrunk(around(lambda x: x[:, :, : torch.div(x.shape[2], 2, rounding_mode="floor")]))
     assert small.b.out_channels == 4
+
+
+@pytest.mark.filterwarnings("error:input's size")
+def test_a_norm_with_no_tensors_follows_its_width(tmp_path):
+    def build():
+        norms = nn.InstanceNorm2d(8), nn.GroupNorm(4, 8, affine=False)
+        return nn.Sequential(conv(3, 8), norms[0], conv(8, 8), norms[1], conv(8, 2))
+
+    with warnings.catch_warnings(action="ignore"):
+        small = prune_kit.prune(build(), x := torch.randn(1, 3, 8, 8), sparsity=0.5, round_to=1)
+    assert (small[1].num_features, small[3].num_groups, small[3].num_channels) == (4, 2, 4)
+    assert torch.equal(reloaded(small, build(), tmp_path)(x), small(x))
