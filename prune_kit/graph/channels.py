@@ -81,7 +81,7 @@ class Channels:
         self.magnitudes: dict[str, Magnitude] = {}
         self.nonzero = WeakIdKeyDictionary()  # values that an epsilon keeps from zero
         self.terms: list[Term] = []
-        self.consumed: list[Ids] = []  # by a product of two activations
+        self.consumed: list[Ids] = []  # summed over by a product
         self.heads: list[Ids] = []
         self.unless_heads: list[tuple[Ids, str]] = []
         self.if_used = WeakIdKeyDictionary()  # protections that wait for something to read a tensor

@@ -63,7 +63,8 @@ def _layer(call: Call, source: Tensor, weight: Tensor, bias: Tensor | None, grou
             tie_blocks(call, own[0], groups)
         within = own[1][None].repeat(groups, 0).ravel() if 1 in own else None
         consumed, outgoing = (across, within) if transposed else (within, across)
-        call.couple(consumed, incoming)
+        if (read := call.couple(consumed, incoming)) is not None:
+            call.ledger.consumed.append(read)  # a tied decoder reads them along the encoder's outputs
     call.declare_bias(bias, outgoing)
     call.emit({} if outgoing is None else {axis: outgoing})
 

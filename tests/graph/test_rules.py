@@ -3,6 +3,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import prune_kit
@@ -71,3 +72,17 @@ def test_a_norm_with_no_tensors_follows_its_width(tmp_path):
         small = prune_kit.prune(build(), x := torch.randn(1, 3, 8, 8), sparsity=0.5, round_to=1)
     assert (small[1].num_features, small[3].num_groups, small[3].num_channels) == (4, 2, 4)
     assert torch.equal(reloaded(small, build(), tmp_path)(x), small(x))
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize(
+    ("encoder", "decode"),
+    [(lambda: conv(3, 8), F.conv_transpose2d), (lambda: nn.Linear(6, 8), lambda x, weight: F.linear(x, weight.t()))],
+)
+def test_a_decoder_that_is_tied_to_its_encoder_reads_its_channels(encoder, decode, calibrated):
+    model, x = Net(lambda net, x: decode(net.a(x).sigmoid(), net.a.weight), a=encoder()), torch.randn(8, 3, 6, 6)
+    pruner = prune_kit.Pruner(model, x, sparsity=0.5, round_to=1, recover=0)
+    pruner.step(1.0, calibration=[x] if calibrated else None)
+    small = pruner.shrink()
+    assert len(small.a.weight) == 4
+    torch.testing.assert_close(small(x), model(x))
