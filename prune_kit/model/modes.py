@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -18,12 +20,26 @@ def sandbox(device: torch.device) -> Iterator[None]:
         torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"),
         torch.compiler.set_stance("force_eager"),
         torch.no_grad(),
+        _seeded_without_torch(),
     ):
         torch.default_generator.manual_seed(0)
         if accelerators:
             state = torch.Generator(device).manual_seed(0).get_state()
             torch.get_device_module(device).set_rng_state(state, device)
         yield
+
+
+@contextmanager
+def _seeded_without_torch() -> Iterator[None]:
+    """A forward may draw from Python or NumPy, to skip layers or to pick a scale."""
+    states = random.getstate(), np.random.get_state(legacy=False)
+    random.seed(0)
+    np.random.seed(0)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def enter_training(model: nn.Module) -> None:

@@ -1,5 +1,8 @@
 """The trial shrink, even cuts, and what a refusal says."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -140,3 +143,23 @@ def test_a_model_that_is_prepared_for_quantisation_is_told_to_prune_first():
     model.qconfig = quantization.get_default_qat_qconfig()
     with pytest.raises(ValueError, match="prune first, then prepare"):
         prune_kit.Pruner(quantization.prepare_qat(model), X, keep_macs=0.5)
+
+
+def test_draws_from_python_and_numpy_pin_nothing_and_are_given_back():
+    def forward(net, x):
+        size = (random.randint(4, 40), np.random.randint(4, 40)) if net.training else 4
+        return net.out(nn.functional.interpolate(net.a(x), size))
+
+    def draws():
+        return random.random(), np.random.rand()
+
+    model, drawn = Net(forward, a=nn.Conv2d(3, 8, 1), out=nn.Conv2d(8, 2, 1)), []
+    for prunes in (False, True):
+        random.seed(1)
+        np.random.seed(1)
+        if prunes:
+            pruner = prune_kit.Pruner(model, torch.randn(1, 3, 4, 4), sparsity=0.5, round_to=1)
+            pruner.step(1.0)
+            assert pruner.shrink().a.out_channels == 4
+        drawn.append(draws())
+    assert drawn[0] == drawn[1]
