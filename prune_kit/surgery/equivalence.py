@@ -55,7 +55,7 @@ def plan_fault(model: nn.Module, plan: Plan, mask: Mask, example: Example, train
     for where, dtype in dict.fromkeys(settings):
         for inputs in [varied] if varied is example else [varied, example]:
             try:
-                found = _fault(scratch_copy(model).to(where, dtype), plan, mask, inputs, training)
+                found = _fault(_copy_in(model, where, dtype), plan, mask, inputs, training)
                 break
             except Exception:  # the unshrunk model itself cannot run that way
                 continue
@@ -67,14 +67,19 @@ def plan_fault(model: nn.Module, plan: Plan, mask: Mask, example: Example, train
     return fault or _fault(scratch_copy(model), plan, mask, varied, training)  # its code insists on a half dtype
 
 
+def _copy_in(model: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    trial = scratch_copy(model).to(device)
+    return trial.double() if dtype == torch.float64 else trial.float()  # `to` would make complex weights real
+
+
 def _varied(example: Example) -> Example:
     """Noise in the place of inputs that are all one value. Under zeros, a wrong model gives the right result."""
     generator = torch.Generator().manual_seed(0)
 
     def is_flat(tensor: Tensor) -> bool:
-        values = tensor.detach().flatten()
-        if not tensor.is_floating_point() or not len(values):
+        if not tensor.is_floating_point() or not tensor.numel() or tensor.layout != torch.strided or tensor.is_nested:
             return False
+        values = tensor.detach().flatten()
         return bool(values.isnan().any() or (values == (values[0] if len(values) > 1 else 0)).all())
 
     def vary(tensor: Tensor) -> Tensor:
@@ -106,8 +111,8 @@ def _fault(trial: nn.Module, plan: Plan, mask: Mask, example: Example, training:
 
 
 def _compare(trial: nn.Module, plan: Plan, mask: Mask, example: Example, training: list[Example]) -> str | None:
-    coarsest = max(torch.finfo(weight.dtype).eps for weight in trial.parameters() if weight.is_floating_point())
-    tolerance = max(TOLERANCE, 4 * coarsest)
+    steps = [torch.finfo(weight.dtype).eps for weight in trial.parameters() if weight.is_floating_point()]
+    tolerance = max(TOLERANCE, 4 * max(steps, default=0))
     _fill_zeros(named_tensors(trial))
     mask(named_tensors(trial))
     masked = scratch_copy(trial)  # a forward may change a model's state, so each runs once
@@ -137,6 +142,7 @@ def _failing_module(model: nn.Module, error: Exception) -> str:
 
 def _size(tensor: Tensor) -> Tensor:
     values = torch.cat([part.flatten() for part in tensor.unbind()]) if tensor.is_nested else tensor
+    values = values.abs() if values.is_complex() else values
     return torch.linalg.vector_norm(values.cpu() if values.is_mps else values, dtype=torch.float64)
 
 
@@ -168,7 +174,8 @@ def _training_shapes(model: nn.Module, examples: list[Example]) -> list[list[tor
 
 def _relative_error(got: Tensor, wanted: Tensor) -> float:
     got, wanted = (
-        tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64) for tensor in (got, wanted)
+        tensor.cpu().to_dense().to(torch.complex128 if tensor.is_complex() else torch.float64)
+        for tensor in (got, wanted)
     )
     finite = wanted.isfinite()
     if not torch.equal(got.isfinite(), finite):

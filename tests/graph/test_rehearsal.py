@@ -163,3 +163,33 @@ def test_draws_from_python_and_numpy_pin_nothing_and_are_given_back():
             assert pruner.shrink().a.out_channels == 4
         drawn.append(draws())
     assert drawn[0] == drawn[1]
+
+
+def test_a_sparse_matrix_may_be_an_input_and_an_output():
+    def forward(net, x, edges):
+        return net.out(torch.sparse.mm(edges, net.b(net.a(x).relu()))), edges
+
+    model = Net(forward, a=nn.Linear(4, 8), b=nn.Linear(8, 8), out=nn.Linear(8, 2))
+    inputs = torch.randn(5, 4), torch.eye(5).to_sparse()
+    pruner = prune_kit.Pruner(model, inputs, sparsity=0.25, round_to=1)
+    pruner.step(1.0)
+    small = pruner.shrink()
+    assert small.a.out_features < 8
+    torch.testing.assert_close(small(*inputs), model(*inputs))
+
+
+@pytest.mark.filterwarnings("error:Casting complex")
+def test_complex_weights_stay_complex_in_the_check():
+    seen = set()
+
+    def forward(net, x):
+        seen.add(net.filter.is_complex())
+        return net.out(net.mix(torch.fft.fft(net.b(net.a(x).relu())) * net.filter).real)
+
+    spectral = {"filter": nn.Parameter(torch.randn(8, dtype=torch.cfloat)), "mix": nn.Linear(8, 8, dtype=torch.cfloat)}
+    model = Net(forward, a=nn.Linear(4, 8), b=nn.Linear(8, 8), out=nn.Linear(8, 2), **spectral)
+    pruner = prune_kit.Pruner(model, x := torch.randn(5, 4), sparsity=0.15, round_to=1)
+    pruner.step(1.0)
+    small = pruner.shrink()
+    assert small.a.out_features < 8 and seen == {True}
+    torch.testing.assert_close(small(x), model(x))
