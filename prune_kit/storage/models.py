@@ -23,7 +23,7 @@ from prune_kit.storage.safetensor import SUFFIX, write_safetensors
 from prune_kit.surgery.edits import Replace, SetAttribute, TensorEdit
 from prune_kit.surgery.modules import dense_keys
 from prune_kit.surgery.plan import Plan, module_edits
-from prune_kit.surgery.tensors import dense_shapes, laid_out_like, replace_tensors
+from prune_kit.surgery.tensors import cut_buffers, dense_shapes, laid_out_like, replace_tensors
 
 FORMAT_VERSION = 2  # the newest. A file gets the oldest format that can hold it.
 CALLBACK_KEY = "PruningCallback"
@@ -44,19 +44,15 @@ def check_format(state: Mapping[str, Any], source: str) -> None:
 def saved_state(model: nn.Module) -> dict[str, Any]:
     """What `save` writes. docs/files.md describes it."""
     state = {plain_name(name): value for name, value in model.state_dict().items()}
-    tensors, edits = named_tensors(model), module_edits(model)
+    edits = module_edits(model)
     return {
         "format_version": edits.format_version,
         **({"edits": edits.state_dict()["edits"]} if edits.edits else {}),
         "state_dict": state,
-        # Buffers that state_dict leaves out are cut with their channels too, so they can't be rebuilt.
-        "other_buffers": {
-            name: tensors[name]
-            for name, shape in dense_shapes(model).items()
-            if name not in state and shape != tensors[name].shape
-        },
+        "other_buffers": cut_buffers(model, state),
         "dense_shapes": {name: list(shape) for name, shape in dense_shapes(model).items()},
-        "groups": {name: module.groups for name, module in named_modules(model).items() if isinstance(module, Conv)},
+        # A computed number of groups is often one of NumPy's integers, which `load` would refuse.
+        "groups": {name: int(conv.groups) for name, conv in named_modules(model).items() if isinstance(conv, Conv)},
     }
 
 
@@ -127,7 +123,6 @@ def load(model: Model, path: PathLike) -> Model:
 def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str, Any], Plan, str]:
     """The checkpoint as `save` would have written its shrunk model, its plan, and the pruned network's prefix."""
     saved = with_no_record(checkpoint["state_dict"])
-    state, shapes = saved["state_dict"], saved["dense_shapes"]
     callback = checkpoint.get("callbacks", {}).get(CALLBACK_KEY) or {}
     plan, prefix = Plan.from_state(saved), ""
     if callback:
@@ -138,9 +133,10 @@ def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str,
         check_format(pruner, path)
         prefix = f"{callback['module']}.".removeprefix(".")
         plan += Plan.from_state(pruner["cuts"]).renamed(lambda name: (prefix + name).removesuffix("."))
-        shapes |= {prefix + name: shape for name, shape in pruner["dense_shapes"].items()}
+        saved["dense_shapes"] |= {prefix + name: shape for name, shape in pruner["dense_shapes"].items()}
         if not pruner["shrunk"]:
-            state |= {name: plan.edited(name, state[name]) for name in plan.tensor_edits if name in state}
+            for table in (saved["state_dict"], saved["other_buffers"]):
+                table |= {name: plan.edited(name, table[name]) for name in plan.tensor_edits if name in table}
     return saved, plan, prefix
 
 

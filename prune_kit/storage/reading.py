@@ -6,6 +6,7 @@ import json
 import os
 import tempfile
 from collections.abc import Mapping
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from prune_kit.storage.paths import PathLike, is_file, is_folder, is_local, loca
 from prune_kit.storage.pickled import read_pickled
 from prune_kit.storage.safetensor import SUFFIX, read_safetensors
 from prune_kit.storage.sharded import read_weights
-from prune_kit.surgery.plan import noted_edits
+from prune_kit.surgery.plan import noted_buffers, noted_edits
 
 _PRETRAINED = ("model.safetensors", "pytorch_model.bin")
 
@@ -26,7 +27,7 @@ def read(path: PathLike) -> dict[str, Any]:
     if is_folder(path) and is_file(os.path.join(path, "meta.pt")):
         return _read_sharded(path)
     contents = _read_pretrained(path) if is_folder(path) else _read_file(path)
-    if isinstance(contents, dict) and contents and all(isinstance(value, Tensor) for value in contents.values()):
+    if isinstance(contents, dict) and contents and all(starmap(_is_state, contents.items())):
         return with_no_record(contents)
     if not isinstance(contents, dict) or not isinstance(contents.get("state_dict"), dict):
         raise ValueError(f"{path} is neither a file from prune_kit.save, a Lightning checkpoint nor a state_dict.")
@@ -36,8 +37,13 @@ def read(path: PathLike) -> dict[str, Any]:
 def with_no_record(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """A state_dict as `save` would have written it, knowing no more of the cut than its metadata tells."""
     state = {plain_name(name): value for name, value in state_dict.items()}
-    empty: dict[str, Any] = {"dense_shapes": {}, "other_buffers": {}, "groups": {}}
-    return empty | {"format_version": 1, "state_dict": state, "edits": noted_edits(state_dict)}
+    noted = {"edits": noted_edits(state_dict), "other_buffers": noted_buffers(state_dict)}
+    return {"format_version": 1, "state_dict": state, "dense_shapes": {}, "groups": {}, **noted}
+
+
+def _is_state(key: Any, value: Any) -> bool:
+    """What a module's `get_extra_state` returns need be no tensor."""
+    return isinstance(key, str) and (isinstance(value, Tensor) or key.endswith("_extra_state"))
 
 
 def _read_file(path: PathLike) -> Any:

@@ -26,6 +26,8 @@ def write_safetensors(contents: Mapping[str, Any], path: Path) -> None:
     for name, value in (contents["state_dict"] | contents["other_buffers"]).items():
         if not isinstance(value, Tensor):
             raise ValueError(f"A .safetensors file holds only tensors, and the model's {name} is none. Use .pt.")
+        if value.layout != torch.strided:
+            raise ValueError(f"A .safetensors file holds only dense tensors, and {name} is sparse. Use .pt.")
         tensors[name] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)  # ties are refused
     rest = {key: value for key, value in contents.items() if key != "state_dict"}
     record = json.dumps(_marked(rest | {"format_version": 2, "other_buffers": list(contents["other_buffers"])}))

@@ -13,10 +13,10 @@ from prune_kit.compat.pytorch import module_metadata, pre_hooks
 from prune_kit.model.naming import named_modules, named_tensors, plain_name
 from prune_kit.surgery.edits import DENSE_ATTRIBUTES, Edit, Replace, Resample, Resize, SetAttribute, Slice, TensorEdit
 from prune_kit.surgery.modules import Removed, ResizeInput
-from prune_kit.surgery.tensors import laid_out_like, replace_tensors
+from prune_kit.surgery.tensors import cut_buffers, laid_out_like, replace_tensors
 
 KINDS = {kind.__name__: kind for kind in (Resample, SetAttribute, Replace, Resize)}
-NOTE = "_prune_kit_edits"
+NOTE, BUFFERS = "_prune_kit_edits", "_prune_kit_buffers"
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,8 @@ def module_edits(model: nn.Module) -> Plan:
 def note_edits(module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
     """A state_dict hook. A resize or a removed module shows in no shape, and the metadata changes no key."""
     metadata[NOTE] = module_edits(module).state_dict().get("edits", [])
+    saved = {plain_name(key.removeprefix(prefix)) for key in state if key.startswith(prefix)}
+    metadata[BUFFERS] = cut_buffers(module, saved)
 
 
 def noted_edits(state_dict: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -112,3 +114,11 @@ def noted_edits(state_dict: Mapping[str, Any]) -> list[dict[str, Any]]:
         for edit in metadata.get(NOTE, ())
     ]
     return [edit for place, edit in enumerate(edits) if edit not in edits[:place]]
+
+
+def noted_buffers(state_dict: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {
+        plain_name(f"{prefix}.{name}".removeprefix(".")): buffer
+        for prefix, metadata in module_metadata(state_dict).items()
+        for name, buffer in metadata.get(BUFFERS, {}).items()
+    }

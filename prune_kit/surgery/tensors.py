@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from prune_kit.compat.pytorch import Conv, forgo_fused_encoder, invalidate_guard
 from prune_kit.graph.layer_rules import drops_whole_groups
 from prune_kit.model.attention import NarrowAttention
 from prune_kit.model.layers import stored_weight
-from prune_kit.model.naming import named_modules, tensor_slots
+from prune_kit.model.naming import named_modules, named_tensors, tensor_slots
 
 # A cut module remembers its full shapes in a plain dict, so that `load` can tell a pruned model from another one.
 DENSE_SHAPES = "_unpruned_shapes"
@@ -111,3 +111,9 @@ def dense_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
         name: tuple(vars(module).get(DENSE_SHAPES, {}).get(attribute, getattr(module, attribute).shape))
         for name, (module, attribute) in tensor_slots(model).items()
     }
+
+
+def cut_buffers(model: nn.Module, saved: Container[str]) -> dict[str, Tensor]:
+    """Buffers that a state_dict with the keys `saved` leaves out. They are cut too, so they can't be rebuilt."""
+    dense, tensors = dense_shapes(model), named_tensors(model)
+    return {name: tensor for name, tensor in tensors.items() if name not in saved and tensor.shape != dense[name]}

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 from prune_kit import load, prune, save
 from tests.callbacks.helpers import Module, loader, samples
-from tests.engine.helpers import randomise_norms, same_state
+from tests.engine.helpers import Net, randomise_norms, same_state
 
 X = torch.linspace(-1, 1, 96).view(2, 3, 4, 4)
 
@@ -119,3 +120,53 @@ def test_a_folder_from_save_pretrained(kind, settings, inputs, shard, tmp_path):
     small.save_pretrained(tmp_path, max_shard_size=shard)
     assert small.num_parameters() < build().num_parameters()
     assert torch.equal(load(build(), tmp_path)(inputs).logits, small(inputs).logits)
+
+
+@pytest.mark.parametrize("name", ["small.pt", "small.safetensors"])
+def test_groups_that_numpy_computed(name, tmp_path):
+    def build():
+        width = np.int64(8)
+        return nn.Sequential(nn.Conv2d(3, width, 1), nn.Conv2d(width, width, 1, groups=width // 4), nn.Conv2d(8, 2, 1))
+
+    save(small := prune(build(), X, sparsity=0.5, round_to=1), tmp_path / name)
+    assert torch.equal(load(build(), tmp_path / name)(X), small(X))
+
+
+def test_a_bare_state_dict_with_extra_state(tmp_path):
+    class Noted(nn.Sequential):
+        note = None
+
+        def get_extra_state(self):
+            return self.note
+
+        def set_extra_state(self, state):
+            self.note = state
+
+    small = prune(Noted(*network()).eval(), X, sparsity=0.5, round_to=1)
+    small.note = {"classes": ["cat"]}
+    torch.save(small.state_dict(), tmp_path / "bare.pt")
+    loaded = load(Noted(*network()).eval(), tmp_path / "bare.pt")
+    assert loaded.note == small.note and torch.equal(loaded(X), small(X))
+
+
+def test_a_resized_model_notes_the_buffers_that_its_state_dict_leaves_out(tmp_path):
+    def build():
+        def forward(net, x):
+            return net.out(net.patches(x).flatten(2).mT + net.table(net.places)).mean(1)
+
+        model = Net(forward, patches=nn.Conv2d(3, 8, 2, 2), table=nn.Embedding(64, 8), out=nn.Linear(8, 2))
+        model.register_buffer("places", torch.arange(64)[None], persistent=False)
+        return model
+
+    x = torch.randn(4, 3, 16, 16)
+    small = prune(build(), x, [x], keep_macs=0.7, dimensions=["resolution"], recover=0)
+    torch.save(nn.ModuleDict({"net": small}).state_dict(), tmp_path / "bare.pt")
+    assert torch.equal(load(build(), tmp_path / "bare.pt")(x), small(x))
+
+
+def test_a_sparse_buffer_is_refused_by_safetensors_alone(tmp_path):
+    model = nn.Linear(2, 2)
+    model.register_buffer("edges", torch.eye(2).to_sparse())
+    save(model, tmp_path / "model.pt")
+    with pytest.raises(ValueError, match=r"edges is sparse\. Use \.pt"):
+        save(model, tmp_path / "model.safetensors")
