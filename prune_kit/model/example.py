@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import tree_map_only
 from prune_kit.model.copying import device_of, scratch_copy
-from prune_kit.model.modes import sandbox
+from prune_kit.model.errors import first_line
+from prune_kit.model.modes import enter_training, sandbox
 
 
 def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -73,3 +74,18 @@ class Example:
         args, kwargs = self.inputs_for(model)
         with sandbox(device_of(model)):
             return self.call(model, *args, **kwargs)
+
+
+def training_calls(
+    example: Example, model: nn.Module, run: Callable[[Example, nn.Module], Any] = Example.run
+) -> tuple[list[Example], str | None]:
+    """Put `model`, which must be ours, in training mode. Returns the calls that it runs, or why it runs none."""
+    enter_training(model)
+    ran, failure = [], None
+    for call in filter(None, (example, example.training)):
+        try:
+            run(call, model)
+            ran.append(call)
+        except Exception as error:  # a detector, for one, wants targets in training mode
+            failure = first_line(error)
+    return ran, None if ran else failure

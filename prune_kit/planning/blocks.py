@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,8 +12,7 @@ from torch import Tensor, nn
 from prune_kit.graph.groups import Protected
 from prune_kit.graph.tape import SUMS, ModuleCall, Tape, Value
 from prune_kit.model.copying import scratch_copy
-from prune_kit.model.example import Example
-from prune_kit.model.modes import enter_training
+from prune_kit.model.example import Example, training_calls
 from prune_kit.model.naming import is_within, layer_name, named_modules, named_tensors, plain_name
 from prune_kit.surgery.edits import Replace
 from prune_kit.surgery.equivalence import plan_fault
@@ -61,7 +59,8 @@ def find_branches(
                 protected.append(Protected(f"{found.name} (block)", (found.name,), 0, why))
             else:
                 branches.append(found)
-    training, pending, sound = _training_calls(model, example), [branches] if branches else [], []
+    training, _ = training_calls(example, scratch_copy(model))
+    pending, sound = [branches] if branches else [], []
     while pending:
         trial = pending.pop()
         fault = plan_fault(model, removal(trial), partial(zero_branches, branches=trial), example, training)
@@ -72,16 +71,6 @@ def find_branches(
         else:
             pending += [trial[len(trial) // 2 :], trial[: len(trial) // 2]]
     return sound, protected
-
-
-def _training_calls(model: nn.Module, example: Example) -> list[Example]:
-    enter_training(trial := scratch_copy(model))
-    calls = []
-    for call in filter(None, (example, example.training)):
-        with suppress(Exception):  # a detector, for one, wants targets in training mode
-            call.run(trial)
-            calls.append(call)
-    return calls
 
 
 class _Finder:

@@ -11,10 +11,8 @@ from prune_kit.compat.pytorch import Conv, own_buffers
 from prune_kit.graph.groups import Graph, Protected, build_graph, ids_of
 from prune_kit.graph.reasons import COMPUTED, DEPENDS, MAY_READ, NEVER_RUNS, NO_RULE
 from prune_kit.graph.tracer import Tracer, trace
-from prune_kit.model.errors import first_line
-from prune_kit.model.example import Example
+from prune_kit.model.example import Example, training_calls
 from prune_kit.model.layers import stored_weight
-from prune_kit.model.modes import enter_training
 from prune_kit.model.naming import is_within
 from prune_kit.surgery.rehearsal import rehearse
 
@@ -93,15 +91,8 @@ def _widths(layer: Conv | nn.Linear) -> tuple[int, int]:
 
 def _trace_training(tracer: Tracer, example: Example) -> tuple[list[Example], str | None]:
     """Add the paths that only training takes. Returns the calls that ran, and why none did."""
-    enter_training(tracer.model)
     reached = set(tracer.channels.owned)
-    ran, failure = [], None
-    for call in filter(None, (example, example.training)):
-        try:
-            tracer.run(call.run, count_macs=False)
-            ran.append(call)
-        except Exception as error:  # a detector, for one, wants targets in training mode
-            failure = first_line(error)
+    ran, failure = training_calls(example, tracer.model, lambda call, _: tracer.run(call.run, count_macs=False))
     if ran:
         return ran, None
     for name in sorted(tracer.channels.owned.keys() - reached):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -18,12 +17,12 @@ from prune_kit.graph.tape import SUMS, Tape, Value
 from prune_kit.graph.tracer import count_macs
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.errors import first_line
-from prune_kit.model.example import Example
-from prune_kit.model.modes import enter_training
+from prune_kit.model.example import Example, training_calls
 from prune_kit.model.naming import is_within, named_modules, named_tensors, plain_name
 from prune_kit.model.nested import tensors_in
 from prune_kit.recovery.augmentation import MOST_COLOURS
 from prune_kit.surgery.edits import Resample, Resize, SetAttribute
+from prune_kit.surgery.equivalence import training_shapes
 from prune_kit.surgery.modules import ResizeInput
 from prune_kit.surgery.plan import Plan
 
@@ -131,22 +130,21 @@ def _attributes(model: nn.Module, before: Size, after: Size, tables: Sequence[Re
 class _Trial:
     def __init__(self, model: nn.Module, example: Example) -> None:
         self._model, self._example, self._copy = model, example, scratch_copy(model)
-        self._shapes = self._output_shapes(self._copy, training=False)
-        self._training_shapes = None
-        with suppress(Exception):  # not every model runs in training mode on its example
-            self._training_shapes = self._output_shapes(self._copy, training=True)
+        self._training, _ = training_calls(example, self._copy)
+        self._training_shapes = training_shapes(self._copy, self._training)
+        self._shapes = self._output_shapes(self._copy)
 
-    def _output_shapes(self, model: nn.Module, training: bool) -> list[torch.Size]:
-        enter_training(model) if training else model.eval()
+    def _output_shapes(self, model: nn.Module) -> list[torch.Size]:
+        model.eval()
         return [tensor.shape for tensor in tensors_in(self._example.run(model))]
 
     def fault(self, plan: Plan) -> str | None:
         # One resize replaces another, so that much needs no fresh copy.
         plan.apply(model := self._copy if len(plan.edits) == 1 else scratch_copy(self._model))
         try:
-            if self._output_shapes(model, training=False) != self._shapes:
+            if self._output_shapes(model) != self._shapes:
                 return "its outputs change shape"
-            if self._training_shapes and self._output_shapes(model, training=True) != self._training_shapes:
+            if training_shapes(model, self._training) != self._training_shapes:
                 return "its outputs in training change shape"
         except Exception as error:  # the user's forward can raise anything
             return f"it no longer runs ({first_line(error)})"

@@ -116,11 +116,11 @@ def _compare(trial: nn.Module, plan: Plan, mask: Mask, example: Example, trainin
     _fill_zeros(named_tensors(trial))
     mask(named_tensors(trial))
     masked = scratch_copy(trial)  # a forward may change a model's state, so each runs once
-    expected, expected_training = _observe(masked, example, plan.removed), _training_shapes(masked, training)
+    expected, expected_training = _observe(masked, example, plan.removed), training_shapes(masked, training)
     plan.apply(trial)
     try:
         actual = _observe(trial, example, plan.removed)
-        if _training_shapes(trial, training) != expected_training:
+        if training_shapes(trial, training) != expected_training:
             return "its outputs in training change shape"
     except Exception as error:  # the user's forward can raise anything
         return f"{_failing_module(trial, error)} no longer runs ({first_line(error)})"
@@ -167,7 +167,7 @@ def _observe(model: nn.Module, example: Example, removed: list[str]) -> list[tup
     return seen + [(f"output {place}", tensor) for place, tensor in enumerate(results)]
 
 
-def _training_shapes(model: nn.Module, examples: list[Example]) -> list[list[torch.Size]]:
+def training_shapes(model: nn.Module, examples: list[Example]) -> list[list[torch.Size]]:
     enter_training(model)
     return [[tensor.shape for tensor in plain_tensors(example.run(model))] for example in examples]
 
