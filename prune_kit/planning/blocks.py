@@ -96,8 +96,10 @@ class _Finder:
             gone = [plain_name(edit.name) for edit in edits]
             if any(self._uses[name] > stored[name] or not is_within(name, gone) for name in weights):
                 edits = []
-            # A zero variance would be harmful.
-            zeroed = [name for name in stored if self._uses[name] == stored[name] and not name.endswith("running_var")]
+            # These are divided by, so zeros would be harmful.
+            divisors = {name for member in steps if member.name == "weight_norm" for name in member.stored[:1]}
+            divisors |= {name for name in stored if name.endswith("running_var")}
+            zeroed = [name for name in stored if self._uses[name] == stored[name] and name not in divisors]
             zeroed = [name for name in zeroed if self._tensors[name].is_floating_point() and self._tensors[name].ndim]
             name = max(edits, key=lambda edit: len(edit.keys)).name if edits else layer_name(weights[0])
             kind = hash(tuple((member.name, member.outputs[0].shape) for member in steps))
@@ -135,8 +137,16 @@ class _Finder:
             rest = [(index, name) for index, name in others if name not in UNCHANGING]
             enters = call.inputs[0] is not None and self._origin(call.inputs[0]) is source
             if enters and call.result.step >= total and all(name == "relu" and index > total for index, name in rest):
-                return [self._replacement(call, "relu" if rest and not self._is_rectified(source) else "input")]
+                same = "copy" if self._is_overwritten(call.result) else "input"
+                return [self._replacement(call, "relu" if rest and not self._is_rectified(source) else same)]
         return []
+
+    def _is_overwritten(self, value: Value) -> bool:
+        """Whether a later op writes to it. That must not reach the block's input, which a backward pass may need."""
+        steps = self._tape.steps
+        readers = [steps[index] for index in self._tape.readers.get(value, ()) if index < len(steps)]
+        sharing = [step for step in readers if step.aliases and step.reads[0] is value]
+        return any(step.writes or any(map(self._is_overwritten, step.outputs)) for step in sharing)
 
     def _is_rectified(self, value: Value) -> bool:
         while (value := self._origin(value)).step >= 0:

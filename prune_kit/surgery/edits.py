@@ -91,11 +91,13 @@ class Replace:
 
     def apply(self, model: nn.Module) -> None:
         modules = named_modules(model)
-        parent, _, child = self.name.rpartition(".")
-        own_children(modules[parent])[child] = Removed(modules[self.name], self.result, self.outputs, self.keys)
-        for name, module in modules.items():
-            if is_within(parent, [name]):
-                forgo_fused_encoder(module)
+        removed = Removed(original := modules[self.name], self.result, self.outputs, self.keys)
+        for place in [name for name, module in modules.items() if module is original]:  # it may have several names
+            parent, _, child = place.rpartition(".")
+            own_children(modules[parent])[child] = removed
+            for name, module in modules.items():
+                if is_within(parent, [name]):
+                    forgo_fused_encoder(module)
 
 
 @dataclass(frozen=True)

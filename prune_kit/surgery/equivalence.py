@@ -21,7 +21,7 @@ from prune_kit.model.copying import device_of, scratch_copy
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.model.modes import enter_training, full_precision
-from prune_kit.model.naming import is_within, named_tensors
+from prune_kit.model.naming import is_within, named_modules, named_tensors
 from prune_kit.model.nested import tensors_in
 from prune_kit.surgery.masks import ChannelMasks
 from prune_kit.surgery.plan import Plan
@@ -117,6 +117,9 @@ def _compare(trial: nn.Module, plan: Plan, mask: Mask, example: Example, trainin
     mask(named_tensors(trial))
     masked = scratch_copy(trial)  # a forward may change a model's state, so each runs once
     expected, expected_training = _observe(masked, example, plan.removed), training_shapes(masked, training)
+    modules, called = named_modules(trial), list[str]()
+    for name in plan.removed:
+        modules[name].register_forward_pre_hook(lambda *_, name=name: called.append(name))
     plan.apply(trial)
     try:
         actual = _observe(trial, example, plan.removed)
@@ -124,6 +127,8 @@ def _compare(trial: nn.Module, plan: Plan, mask: Mask, example: Example, trainin
             return "its outputs in training change shape"
     except Exception as error:  # the user's forward can raise anything
         return f"{_failing_module(trial, error)} no longer runs ({first_line(error)})"
+    if called:  # masked, it changes no output, but it would come back with fresh weights from a file
+        return f"{called[0]} still runs, through a reference that is no submodule, such as a plain list"
     if [name for name, _ in actual] != [name for name, _ in expected]:
         return Mismatch("it takes another path than the masked model")
     for (name, got), (_, wanted) in zip(actual, expected):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from prune_kit.compat.pytorch import own_parameters
 from prune_kit.model.naming import named_modules, plain_name
@@ -14,14 +15,14 @@ from prune_kit.ops.resizing import resize
 
 
 class Removed(nn.Module):
-    """Stands where a module was. Its `result` is its first tensor ("input"), the "relu" of that, or "zeros" like it.
+    """Stands where a module was. Its `result` is its first tensor ("input"), a "copy" or "relu" of that, or "zeros".
 
     With `outputs`, it returns a tuple of that length, as the module did: the result, then Nones.
     """
 
     def __init__(self, original: nn.Module, result: str, outputs: int | None, keys: tuple[str, ...]) -> None:
         super().__init__()
-        if result not in ("input", "relu", "zeros"):
+        if result not in ("input", "copy", "relu", "zeros"):
             raise ValueError(f"A removed module can't return {result!r}.")
         # The code around a module often reads its settings, and asks whether it has a bias.
         settings = {name: value for name, value in vars(original).items() if isinstance(value, int | float | str)}
@@ -30,8 +31,10 @@ class Removed(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # No generator, which torch.compile traces less surely.
-        values = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)][0]  # noqa: RUF015
-        if self.result != "input":
+        values = [value for value in (*args, *kwargs.values()) if isinstance(value, (Tensor, Proxy))][0]  # noqa: RUF015
+        if self.result == "copy":
+            values = values.clone()
+        elif self.result != "input":
             values = values.relu() if self.result == "relu" else torch.zeros_like(values)
         return values if self.outputs is None else (values, *[None] * (self.outputs - 1))
 

@@ -168,3 +168,50 @@ def test_without_calibration_nothing_changes():
         with pytest.raises(ValueError, match="blocks and resolution needs calibration"):
             attempt()
     assert same_state(model, state) and pruner.progress == 0
+
+
+def without_its_block(model):
+    pruner = Pruner(model.eval(), images(1), keep_macs=0.7, **BLOCKS)
+    pruner.step(1.0, calibration=[images(8)])
+    small, x = pruner.shrink(), images(2)
+    assert relative_error(small(x), model(x)) < 1e-6 and macs(small, x) < 0.7 * macs(model, x)
+    return small
+
+
+@pytest.mark.parametrize("writer", [nn.ReLU(inplace=True), nn.Dropout(inplace=True)], ids=str)
+def test_an_op_in_place_after_a_removed_block_leaves_it_trainable(writer, tmp_path):
+    def build():
+        return nn.Sequential(block(3, 8), Plus(conv(8, 8)), nn.Flatten(2), writer, nn.Conv1d(8, 2, 1))
+
+    save(without_its_block(build()), tmp_path / "small.pt")
+    small = load(build(), tmp_path / "small.pt")
+    small.train()(images(2)).sum().backward()
+    assert small[0][0].weight.grad.any()
+
+
+def test_a_block_under_weight_norm_goes():
+    normed = nn.utils.parametrizations.weight_norm
+    without_its_block(nn.Sequential(conv(3, 8), Plus(normed(conv(8, 8)), nn.ReLU(), normed(conv(8, 8))), conv(8, 2)))
+
+
+def test_a_block_with_two_names_goes_under_both(tmp_path):
+    def build():
+        part = Plus(conv(8, 8))
+        return Net(lambda net, x: net.body(x), part=part, body=nn.Sequential(conv(3, 8), part, conv(8, 2)))
+
+    save(small := without_its_block(build()), tmp_path / "small.pt")
+    assert torch.equal(load(build(), tmp_path / "small.pt")(x := images(1)), small(x))
+
+
+def test_a_block_that_runs_from_a_plain_list_stays():
+    listed = Plus(conv(8, 8))
+    parts = {"stem": conv(3, 8), "free": Plus(conv(8, 8)), "listed": listed, "plain": [listed]}
+    model = Net(lambda net, x: net.plain[0](net.free(net.stem(x))), **parts)
+    pruner = Pruner(model, images(1), keep_params=0.9, **BLOCKS)
+    assert [each["name"] for each in pruner.summary()["blocks"]] == ["free"]
+    assert "plain list" in pruner.protected["listed (block)"]
+
+
+def test_a_model_with_a_removed_block_still_traces_symbolically():
+    small, x = without_its_block(nn.Sequential(conv(3, 8), Plus(conv(8, 8)), conv(8, 2))), images(1)
+    assert torch.equal(torch.fx.symbolic_trace(small)(x), small(x))
