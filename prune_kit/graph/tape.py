@@ -33,6 +33,7 @@ class Value:
     step: int
     shape: torch.Size
     bytes: int
+    is_float: bool
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ class Tape(OpenMode):
             return call(model, *args, **kwargs)
 
     def _new(self, tensor: Tensor, step: int) -> Value:
-        self._values[tensor] = value = Value(step, tensor.shape, tensor.numel() * tensor.element_size())
+        size = tensor.numel() * tensor.element_size()
+        self._values[tensor] = value = Value(step, tensor.shape, size, tensor.is_floating_point())
         return value
 
     def _enter(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

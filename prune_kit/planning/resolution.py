@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import pre_hooks
-from prune_kit.graph.tape import SUMS, Tape, Value
+from prune_kit.graph.tape import SUMS, ModuleCall, Tape, Value
 from prune_kit.graph.tracer import count_macs
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.errors import first_line
@@ -35,13 +35,10 @@ SIZE_WORDS = re.compile("img|image|input_size|input_shape|grid|resolution|patche
 
 def find_sizes(model: nn.Module, example: Example, tape: Tape) -> tuple[dict[Size, Plan], str | None]:
     """The plan for each size that works, largest first. If there is none, the reason."""
-    entries = [
-        (plain_name(call.name), value.shape)
-        for call in tape.calls
-        for value in call.inputs
-        if value and len(value.shape) == 4 and value.shape[1] <= MOST_COLOURS and min(value.shape[2:]) > SMALLEST_SIDE
-    ]
-    entries = [entry for entry in entries if not is_within(entry[0], example.outside)]
+    calls = [call for call in tape.calls if not is_within(plain_name(call.name), example.outside)]
+    # Only a module's first image is resized. A pair must stay alike, so a module that takes one at a time is better.
+    calls.sort(key=lambda call: len(_images(call)) > 1)
+    entries = [(plain_name(call.name), shape) for call in calls for shape in _images(call)]
     if not entries:
         return {}, "no module is called with a batch of images, [N, C, H, W]"
     if any(value and len(value.shape) > 3 and max(value.shape[2:]) > 1 for value in tape.outputs):
@@ -69,6 +66,11 @@ def find_sizes(model: nn.Module, example: Example, tape: Tape) -> tuple[dict[Siz
                 return plans, None
             return {}, "a smaller image saves nothing, as where the model resizes it again"
     return {}, fault
+
+
+def _images(call: ModuleCall) -> list[torch.Size]:
+    shapes = [value.shape for value in call.inputs if value and value.is_float and len(value.shape) == 4]
+    return [shape for shape in shapes if shape[1] <= MOST_COLOURS and min(shape[2:]) > SMALLEST_SIDE]
 
 
 def _scaled(grid: Size, before: Size, after: Size) -> Size:

@@ -102,3 +102,16 @@ def test_the_other_dimensions_are_still_cut():
     pruner.step(1.0, calibration=[images(8)])
     assert "mask" in pruner.protected["resolution"] and "no branch" in pruner.protected["blocks"]
     assert macs(pruner.shrink(), x := images(1)) <= 0.5 * macs(model, x)
+
+
+def test_both_images_of_a_pair_are_resized():
+    model = Net(lambda net, x, y: net.tower(x) - net.tower(y), tower=small_cnn(8)).eval()
+    pair = images(4), images(4)
+    small = prune(model, pair, [pair], **RESIZE)
+    assert not small(pair[0], pair[0]).any() and macs(small, *pair) <= 0.7 * macs(model, *pair)
+
+
+def test_bytes_are_resized_once_the_model_has_made_floats_of_them():
+    model = Net(lambda net, x: net.tower(x / 255), tower=small_cnn(8)).eval()
+    x = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+    assert macs(prune(model, x, [x], **RESIZE), x) <= 0.7 * macs(model, x)
