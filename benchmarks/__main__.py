@@ -71,12 +71,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             continue
         torch.manual_seed(0)
         rows = report["categories"][name] = []
-        for row in module.run():
-            rows.append(row)
-            if options.json:  # after each row, so that a later failure loses nothing
-                with atomic_write(options.json) as temporary:
-                    temporary.write_text(json.dumps(report, indent=1))
-        print(tables(rows), flush=True)
+        try:
+            for row in module.run():
+                rows.append(row)
+                if options.json:  # after each row, so that a later failure loses nothing
+                    with atomic_write(options.json) as temporary:
+                        temporary.write_text(json.dumps(report, indent=1))
+        finally:
+            print(tables(rows), flush=True)
 
 
 if __name__ == "__main__":

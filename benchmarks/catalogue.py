@@ -2,8 +2,10 @@
 
 import functools
 import gc
+import os
 import time
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,6 +23,20 @@ class Cost(NamedTuple):
     bytes_read: int
     bytes_written: int
     operations: int = 0
+
+
+def chosen(variable: str, known: Sequence[str]) -> list[str]:
+    """The names that an environment variable lists, or else all."""
+    names = os.environ.get(variable, ",".join(known)).split(",")
+    if unknown := set(names) - set(known):
+        raise ValueError(f"{variable} has {min(unknown)!r}; choose from {', '.join(known)}.")
+    return names
+
+
+def failure(error: BaseException) -> Row:
+    """For a run that failed, where the others cost too much to lose."""
+    traceback.print_exception(error)
+    return {"failed": repr(error)}
 
 
 def device_times(strategies: Strategies, *, repeats: int = 50) -> Samples:

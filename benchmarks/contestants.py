@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import prune_kit
 from benchmarks import fashion
 from benchmarks.catalogue import Row, wall_times
-from benchmarks.peer import peer_at_macs, peer_pruned
+from benchmarks.peer import peer_at_macs, peer_pruned, reinitialised
 from prune_kit.callbacks import PruningCallback
 from prune_kit.graph.tracer import count_macs
 
@@ -112,13 +112,7 @@ def callback_from_random(case: Case) -> nn.Module:
 
 
 def from_scratch(case: Case) -> nn.Module:
-    """Torch-Pruning's widths, with the weights that torchvision would give a network of those widths."""
-    model = peer_at_macs(case.untrained(), images(1), case.target)
-    stem, *convs = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
-    for conv in convs:
-        nn.init.kaiming_normal_(conv.weight, mode="fan_out")
-    for layer in (stem, *(layer for layer in model.modules() if isinstance(layer, nn.Linear))):
-        layer.reset_parameters()
+    model = reinitialised(peer_at_macs(case.untrained(), images(1), case.target))
     return case.fit(model, DENSE_EPOCHS + TUNING_EPOCHS, RATE)
 
 

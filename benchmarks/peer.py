@@ -5,6 +5,7 @@ import math
 
 import torch
 import torch_pruning
+from timm.models.vision_transformer import Attention, VisionTransformer
 from torch import Tensor, nn
 
 from prune_kit.graph.tracer import count_macs
@@ -12,16 +13,24 @@ from prune_kit.graph.tracer import count_macs
 
 def peer_pruner(model: nn.Module, image: Tensor, ratio: float, **options: object) -> torch_pruning.pruner.BasePruner:
     """L1 over each group. By default one ratio serves all layers, which is its most accurate setting here."""
-    head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
+    whole = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
+    if isinstance(model, VisionTransformer):
+        # Heads and MLPs. At equal MACs, the MLPs alone and the embedding as well both move the outputs further.
+        whole.append(model.patch_embed.proj)
+        heads = {block.attn.qkv: block.attn.num_heads for block in model.blocks}
+        options |= {"num_heads": heads, "prune_num_heads": True, "prune_head_dims": False, "head_pruning_ratio": ratio}
     importance = torch_pruning.importance.GroupMagnitudeImportance(p=1)
     return torch_pruning.pruner.BasePruner(
-        model.eval(), image, importance, pruning_ratio=ratio, ignored_layers=head, **options
+        model.eval(), image, importance, pruning_ratio=ratio, ignored_layers=whole, **options
     )
 
 
 def peer_pruned(model: nn.Module, image: Tensor, ratio: float, round_to: int | None = None) -> nn.Module:
     pruned = copy.deepcopy(model)
-    peer_pruner(pruned, image, ratio, round_to=round_to).step()
+    (pruner := peer_pruner(pruned, image, ratio, round_to=round_to)).step()
+    for module in pruned.modules():
+        if isinstance(module, Attention):  # it leaves these to the caller
+            module.num_heads, module.attn_dim = pruner.num_heads[module.qkv], module.proj.in_features
     return pruned.to(memory_format=torch.channels_last)
 
 
@@ -35,12 +44,11 @@ def peer_at_macs(model: nn.Module, image: Tensor, fewer_macs: float, round_to: i
     return min(tries, key=lambda attempt: abs(math.log(attempt[1] / fewer_macs)))[0]
 
 
-def peer_vit(model: nn.Module, image: Tensor, ratio: float) -> nn.Module:
-    """In place. It can cut a timm ViT's attention only with a rewritten forward, so the MLPs give up all."""
-    hidden = [block.mlp.fc1 for block in model.blocks]
-    whole = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in hidden]
-    importance = torch_pruning.importance.GroupMagnitudeImportance(p=1)
-    torch_pruning.pruner.BasePruner(
-        model, image, importance, pruning_ratio=ratio, ignored_layers=whole, round_to=8
-    ).step()
+def reinitialised(model: nn.Module) -> nn.Module:
+    """With the weights that torchvision would give a network of these widths."""
+    stem, *convs = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+    for conv in convs:
+        nn.init.kaiming_normal_(conv.weight, mode="fan_out")
+    for layer in (stem, *(layer for layer in model.modules() if isinstance(layer, nn.Linear))):
+        layer.reset_parameters()
     return model

@@ -10,7 +10,7 @@ from multiprocessing import get_context
 from statistics import mean
 
 from benchmarks import contestants as run_by
-from benchmarks.catalogue import Row
+from benchmarks.catalogue import Row, failure
 from benchmarks.contestants import Case
 
 NEEDS_GPU = True
@@ -50,8 +50,8 @@ def runs(folder: str) -> Iterator[Row]:
         while pending:
             done = next(as_completed(pending))
             case = pending.pop(done)
-            if done.exception():  # the other runs have cost too much to lose
-                yield {"arch": case.arch, "contestant": case.contestant.__name__, "failed": repr(done.exception())}
+            if error := done.exception():
+                yield {"arch": case.arch, "contestant": case.contestant.__name__} | failure(error)
                 continue
             yield done.result()
             if case in bases:

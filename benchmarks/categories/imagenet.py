@@ -15,16 +15,16 @@ from pathlib import Path
 from statistics import median
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import v2
 
 import prune_kit
-from benchmarks.catalogue import Row, device_times
-from benchmarks.peer import peer_pruned, peer_vit
+from benchmarks.catalogue import Row, chosen, device_times, failure
+from benchmarks.peer import peer_pruned
 from benchmarks.pretrained import normalised, pretrained
 from prune_kit.graph.tracer import count_macs
+from prune_kit.ops.resizing import resize
 from prune_kit.pruner import pruned_copy
 from prune_kit.reporting.text import describe_cut
 
@@ -44,7 +44,7 @@ CUTS = {
 }
 ROWS = [*CUTS, "resnet50-peers", "vit_b-peers", "resnet50-search", "vit_b-search"]
 SIZES = {"resnet50": (192, 176, 160, 144, 128), "vit_b": (192, 176, 160, 144)}
-PEER_RATIOS = {"resnet50": (0.25, 0.5), "vit_b": (0.4, 0.7)}
+PEER_RATIOS = (0.25, 0.5)
 
 
 @cache
@@ -93,9 +93,8 @@ class Problem:
         yield self.row("dense", self.model)
         for size in SIZES[self.name]:
             yield self.row(f"resized to {size}", Resized(self.model, size))
-        for ratio in PEER_RATIOS[self.name]:
-            model, image = copy.deepcopy(self.model).float(), self.batch[:1].float()
-            model = peer_vit(model, image, ratio) if self.name == "vit_b" else peer_pruned(model, image, ratio, 8)
+        for ratio in PEER_RATIOS:
+            model = peer_pruned(copy.deepcopy(self.model).float(), self.batch[:1].float(), ratio, round_to=8)
             torch.optim.swa_utils.update_bn(self.calibration, model, "cuda")
             yield self.row(f"Torch-Pruning, ratio {ratio}", model.bfloat16().eval())
 
@@ -113,7 +112,7 @@ class Problem:
 
 
 class Resized(nn.Module):
-    """The dense model on smaller images, with timm's own resampling of any position embedding."""
+    """The dense model on smaller images, with timm's resampling of any position embedding and our faster resize."""
 
     def __init__(self, model: nn.Module, size: int) -> None:
         super().__init__()
@@ -122,7 +121,7 @@ class Resized(nn.Module):
             self.model.set_input_size(size)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(F.interpolate(images, self.size, mode="bilinear"))
+        return self.model(resize(images, (self.size, self.size)))
 
 
 def run() -> Iterator[Row]:
@@ -131,9 +130,10 @@ def run() -> Iterator[Row]:
         return
     warnings.simplefilter("ignore")
     problem = None
-    for row in os.environ.get("IMAGENET_ROWS", ",".join(sorted(ROWS))).split(","):
-        if row not in ROWS:
-            raise ValueError(f"IMAGENET_ROWS has {row!r}; choose from {', '.join(ROWS)}.")
+    for row in chosen("IMAGENET_ROWS", sorted(ROWS)):
         name, _, kind = row.partition("-")
         problem = problem if problem and problem.name == name else Problem(name)
-        yield from problem.ours(row) if row in CUTS else getattr(problem, kind)()
+        try:
+            yield from problem.ours(row) if row in CUTS else getattr(problem, kind)()
+        except Exception as error:
+            yield {"model": name, "contestant": row} | failure(error)

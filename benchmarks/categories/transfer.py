@@ -16,7 +16,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean, median
@@ -26,11 +26,15 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import cifar
-from benchmarks.catalogue import Row, device_times
+from benchmarks.catalogue import Row, chosen, device_times, failure
 from benchmarks.categories.accuracy import quiet
-from benchmarks.peer import peer_at_macs, peer_vit
+from benchmarks.peer import peer_at_macs, peer_pruned, reinitialised
 from prune_kit.callbacks import PruningCallback
 from prune_kit.graph.tracer import count_macs
+from prune_kit.latency.runtimes import Clock, clock
+from prune_kit.latency.variants import Variants
+from prune_kit.model.example import Example
+from prune_kit.reporting.text import describe_cut
 
 NEEDS_GPU = True
 SIDE_BY_SIDE = 6
@@ -63,13 +67,6 @@ class Case(NamedTuple):
         )
 
 
-def chosen(variable: str, known: Sequence[str]) -> list[str]:
-    names = os.environ.get(variable, ",".join(known)).split(",")
-    if unknown := set(names) - set(known):
-        raise ValueError(f"{variable} has {min(unknown)!r}; choose from {', '.join(known)}.")
-    return names
-
-
 def cases() -> list[Case]:
     seeds = [int(seed) for seed in os.environ.get("TRANSFER_SEEDS", "0,1,2").split(",")]
     contestants = chosen("TRANSFER_CONTESTANTS", ("dense", "callback", "peer"))
@@ -86,24 +83,13 @@ def cases() -> list[Case]:
     ]
 
 
-def reinitialised(model: nn.Module) -> nn.Module:
-    """With the weights that torchvision would give a network of these widths."""
-    for layer in model.modules():
-        if isinstance(layer, nn.Conv2d) and layer.in_channels > 3:
-            nn.init.kaiming_normal_(layer.weight, mode="fan_out")
-        elif isinstance(layer, nn.Conv2d | nn.Linear):
-            layer.reset_parameters()
-    return model
-
-
-def peer_network(case: Case, image: Tensor) -> nn.Module:
-    """Cut before training. From random weights, that is the narrow network from scratch."""
-    model, share = case.recipe.network(case.seed), case.options["keep_macs"]
-    if case.row != "vit":
-        model = peer_at_macs(model, image, 1 / share, round_to=8 if case.row == "blocks" else None)
-        return model if case.recipe.is_pretrained else reinitialised(model)
-    in_mlps = sum(2 * block.mlp.fc1.weight.numel() for block in model.blocks) * model.pos_embed.shape[1]
-    return peer_vit(model, image, (1 - share) * count_macs(model, image) / in_mlps)
+def peer_network(case: Case, dense: nn.Module, image: Tensor) -> nn.Module:
+    """Cut before training, to widths that run fast. From random weights, that is the narrow network from scratch."""
+    share = case.options["keep_macs"]
+    if case.recipe.model == VIT.model:  # with the embedding whole, the MACs fall in step with the ratio
+        return peer_pruned(dense, image, 1 - share, round_to=8)
+    model = peer_at_macs(dense, image, 1 / share, round_to=8)
+    return model if case.recipe.is_pretrained else reinitialised(model)
 
 
 def train(case: Case, data: Path) -> tuple[Row, Path]:
@@ -111,39 +97,54 @@ def train(case: Case, data: Path) -> tuple[Row, Path]:
     training, test = cifar.splits(data)
     image, dense = case.recipe.inputs(test[0][:1]), case.recipe.network(case.seed)
     dense_macs = count_macs(dense, image)
-    model = peer_network(case, image) if case.contestant == "peer" else dense
-    pruning = [PruningCallback(**case.options, verbose=False)] if case.contestant.startswith("callback") else []
+    model = peer_network(case, dense, image) if case.contestant == "peer" else dense
+    options = ({"runtime": served_seconds} if "speedup" in case.options else {}) | case.options
+    pruning = [PruningCallback(**options, verbose=False)] if case.contestant.startswith("callback") else []
     start = time.perf_counter()
     cifar.fit(model, cifar.Shuffled(case.recipe, training, case.seed), pruning)
     seconds = time.perf_counter() - start
     model = (pruning[0].pruner.shrink().model if pruning else model).to(cifar.DEVICE)
-    row = {"row": case.row, "contestant": case.contestant, "seed": case.seed}
-    row |= {"macs_kept": count_macs(model, image) / dense_macs, "top1": cifar.accuracy(model, case.recipe, test)}
+    row = {"macs_kept": count_macs(model, image) / dense_macs, "top1": cifar.accuracy(model, case.recipe, test)}
+    row["cut"] = " ".join(describe_cut(pruning[0].pruner.summary())) if pruning else None
     with tempfile.NamedTemporaryFile(dir=data.parent, delete=False) as file:
         torch.save(model.cpu(), file)
+    graph_clock.cache_clear()
     torch.cuda.empty_cache()  # a worker would otherwise hold on to its largest run's memory
-    return row | {"seconds": seconds if case.is_timed else None}, Path(file.name)
+    return {"seconds": seconds if case.is_timed else None} | row, Path(file.name)
+
+
+def timed_batch(size: int) -> Tensor:
+    batch = torch.randn(TIMED_PIXELS // size**2 // 64 * 64, 3, size, size, device=cifar.DEVICE)
+    return batch.to(torch.bfloat16, memory_format=torch.channels_last)
+
+
+def served_seconds(model: nn.Module, images: Tensor) -> float:
+    """A `runtime` in the setting of `speed`. The callback would time float32, where the same cut gains otherwise."""
+    return graph_clock(model, images.shape[-1])()
+
+
+@lru_cache(maxsize=2)  # the dense model and one candidate take turns
+def graph_clock(model: nn.Module, size: int) -> Clock:
+    variants = Variants(model, Example.of(timed_batch(size)), None)
+    return clock("cuda_graph", variants, variants.dense.bfloat16())
 
 
 @torch.no_grad()
 def speed(case: Case, path: Path) -> float:
     """Over the dense model's, as a CUDA graph in bfloat16."""
-    size = case.recipe.size
-    batch = torch.randn(TIMED_PIXELS // size**2 // 64 * 64, 3, size, size, device="cuda")
-    batch = batch.to(torch.bfloat16, memory_format=torch.channels_last)
+    batch = timed_batch(case.recipe.size)
     models = {"dense": case.recipe.network(0), "small": torch.load(path, weights_only=False)}
-    times = device_times(
-        {name: partial(each.cuda().bfloat16().eval(), batch) for name, each in models.items()}, repeats=5
-    )
+    times = device_times({name: partial(each.to(batch).eval(), batch) for name, each in models.items()}, repeats=5)
     return median(times["dense"]) / median(times["small"])
 
 
 def runs(todo: Sequence[Case], data: Path) -> Iterator[tuple[Case, Row, Path | None]]:
     def outcome(case: Case, result: Any) -> tuple[Case, Row, Path | None]:
         try:
-            return case, *result()
-        except Exception as error:  # the other runs have cost too much to lose
-            return case, {"row": case.row, "contestant": case.contestant, "failed": repr(error)}, None
+            row, path = result()
+        except Exception as error:
+            row, path = failure(error), None
+        return case, {"row": case.row, "contestant": case.contestant, "seed": case.seed} | row, path
 
     # A ViT fills the GPU, so it gains nothing from company.
     together = [case for case in todo if not case.is_timed and case.recipe.model != VIT.model]
@@ -153,7 +154,8 @@ def runs(todo: Sequence[Case], data: Path) -> Iterator[tuple[Case, Row, Path | N
     alone = [case for case in todo if case not in together]
     if first := next((case for case in alone if case.is_timed), None):  # libraries load, and kernels are built
         short = first.recipe._replace(samples=8 * first.recipe.batch, epochs=1)
-        train(Case(first.row, "callback", 0, short, {"keep_macs": 0.9, "criterion": "l1"}), data)
+        warm_up = Case(first.row, "callback", 0, short, {"keep_macs": 0.9, "criterion": "l1"})
+        outcome(warm_up, partial(train, warm_up, data))
     for case in alone:
         yield outcome(case, partial(train, case, data))
 
@@ -166,7 +168,7 @@ def run() -> Iterator[Row]:
     todo, by_case, first = cases(), defaultdict(list), {}
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "images.pt")
-        cifar.decode(Path(os.environ["CIFAR10"]), data, held_out=bool(os.environ.get("TRANSFER_HELD_OUT")))
+        cifar.decode(Path(os.environ["CIFAR10"]), data, held_out=os.environ.get("TRANSFER_HELD_OUT") == "1")
         for case, row, path in runs(todo, data):
             yield row
             if path:
@@ -174,13 +176,16 @@ def run() -> Iterator[Row]:
                 first.setdefault((case.row, case.contestant), (case, path))
         for (name, contestant), rows in sorted(by_case.items()):
             scores = [row["top1"] for row in rows]
-            is_cut = contestant != "dense" and torch.cuda.is_available()
+            try:
+                timed = {"speed": None if contestant == "dense" else speed(*first[name, contestant])}
+            except Exception as error:
+                timed = failure(error)
             yield {
                 "row": name,
                 "contestant": contestant,
                 "seeds": len(rows),
                 "macs_kept": mean(row["macs_kept"] for row in rows),
-                "speed": speed(*first[name, contestant]) if is_cut else None,
+                **timed,
                 "mean_top1": mean(scores),
                 "lowest": min(scores),
                 "highest": max(scores),

@@ -3,10 +3,12 @@ import sys
 
 import pytest
 import torch
+from timm.models import VisionTransformer
 
 from benchmarks import catalogue, categories
 from benchmarks.__main__ import main
 from benchmarks.categories import filter_iteration
+from benchmarks.peer import peer_pruned
 from prune_kit.ops.launch import compile_kernel
 
 NAP = '''"""Naps of two lengths."""
@@ -64,3 +66,17 @@ def test_rates_and_floor(monkeypatch):
 def test_filter_iteration_kernels_compile(layout):
     cubin = compile_kernel(filter_iteration.plan("shared_tiles", (64, 64, 3, 3), layout).kernel, "sm_90")
     assert all(name.encode() in cubin for name in filter_iteration.PAIRS_PER_BLOCK)
+
+
+def test_rows_are_printed_though_a_later_one_fails(own_categories, tmp_path, capsys):
+    (tmp_path / "nap.py").write_text(NAP + "    raise MemoryError\n")
+    with pytest.raises(MemoryError):
+        main(["nap"])
+    assert "| 94.64 |" in capsys.readouterr().out
+
+
+def test_the_peer_cuts_a_vits_heads_and_mlps():
+    image = torch.randn(1, 3, 8, 8)
+    small = peer_pruned(VisionTransformer(8, 4, embed_dim=32, depth=1, num_heads=4), image, 0.5, round_to=8)
+    block = small.blocks[0]
+    assert (block.attn.num_heads, block.mlp.fc1.weight.shape, small(image).shape) == (2, (64, 32), (1, 1000))
