@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from prune_kit.graph.groups import Graph, Group
+from prune_kit.graph.groups import FIXED, Graph, Group
 from prune_kit.importance.elimination import eliminate
 from prune_kit.importance.reach import output_losses, output_sensitivities
 from prune_kit.model.layers import Layer, folded
@@ -27,6 +27,8 @@ from prune_kit.recovery.moments import input_grams
 PROBE_SHARE = 0.35
 # Calibration data never shows all that a model knows, so each input is given this much of the mean energy besides.
 UNSEEN_ENERGY = 0.3
+# A unit's is this, times the share of the classes that the data lacks. One far under the QUIET share is taken for dead.
+UNSEEN_CLASS_ENERGY, QUIET = 1.5, 0.01
 
 
 def weight_losses(batches: Batches, layers: Sequence[Layer]) -> list[Tensor]:
@@ -125,10 +127,20 @@ def _unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray
     return losses
 
 
+def _plain_channels(graph: Graph) -> np.ndarray:
+    """By unit, with FIXED last. Not heads, nor channels with a norm's scale, which are quiet where they matter little."""
+    plain = np.append(np.repeat([group.dimension == "channels" for group in graph.groups], graph.sizes), True)
+    for axis in graph.axes:
+        if axis.tensor in graph.norm_scales:
+            plain[axis.units[axis.units != FIXED]] = False
+    return plain
+
+
 def _consumers(batches: Batches, graph: Graph) -> Iterator[Consumer]:
     layers = [layer for layer in map(graph.layer, graph.weights) if (layer.weight, layer.input_axis) in graph.units_on]
     tensors, precise = folded(named_tensors(batches.reference), layers), most_precise(batches.device)
     sensitivities = output_sensitivities(batches, list(filter(has_gram, layers)))
+    plain = _plain_channels(graph)
     for layer, gram in input_grams(batches, layers):
         damping, means = gram.damping(layer.name)[:, :-1], gram.inputs[:, :-1, -1:].to(precise) / gram.rows
         inputs = gram.inputs[:, :-1, :-1].to(precise, copy=True)
@@ -138,6 +150,10 @@ def _consumers(batches: Batches, graph: Graph) -> Iterator[Consumer]:
             scale = sensitivities[layer.weight][:, :, None] / gram.rows
         else:  # with no gradient to go by, each layer's outputs count the same in all
             scale = 1 / ((weight @ inputs) * weight).sum().clamp_min(1e-30)
+        if plain[graph.units_on[layer.weight, layer.input_axis]].all():
+            # A unit that is quiet here may be the one that knows a missing class. Scaling keeps a copy free to remove.
+            energy = inputs.diagonal(dim1=1, dim2=2).clamp_min(1e-30)
+            scale = scale * (1 + UNSEEN_CLASS_ENERGY * gram.unseen / (energy / energy.mean() + QUIET))[:, None]
         inputs.diagonal(dim1=1, dim2=2).add_(damping)
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(inputs))
         yield Consumer(layer, inverse, means, weight, weight * scale.sqrt())

@@ -38,6 +38,7 @@ class Gram:
 
     def __init__(self) -> None:
         self.rows = 0
+        self.unseen = 0.0  # the share of a classifier's classes that it gave to none of the samples
         self.inputs: Tensor = torch.zeros(())
         self.targets: Tensor = torch.zeros(())
 

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from prune_kit.model.layers import Layer
+from prune_kit.model.nested import tensors_in
 from prune_kit.recovery.batches import Batches
+from prune_kit.recovery.drift import is_scores
 from prune_kit.recovery.gram import ENOUGH_SAMPLES, Gram, has_gram, inputs_of, with_ones
 from prune_kit.recovery.layer_calls import LayerCall, LayerWatcher
 from prune_kit.recovery.reading import samples_in
@@ -34,7 +36,7 @@ def input_grams(batches: Batches, layers: Sequence[Layer]) -> Iterator[tuple[Lay
 
 def _gathered(batches: Batches, layers: Sequence[Layer]) -> dict[str, Gram]:
     grams, samples = {layer.weight: Gram() for layer in layers}, 0
-    generator = torch.Generator().manual_seed(0)
+    generator, answers = torch.Generator().manual_seed(0), set[int]()
 
     def record(call: LayerCall) -> None:
         for patches in call.patches():
@@ -48,6 +50,10 @@ def _gathered(batches: Batches, layers: Sequence[Layer]) -> dict[str, Gram]:
         batches = batches.limited(batches.affordable(CPU_MACS, ENOUGH_SAMPLES))
     for batch in batches.fitted:
         if wanted := [layer for layer in layers if not grams[layer.weight].has_enough(samples)]:
-            LayerWatcher(batches.reference, wanted).run(batch, record)
+            scores = next(tensors_in(LayerWatcher(batches.reference, wanted).run(batch, record)), None)
+            if scores is not None and is_scores(scores) and scores.is_floating_point():
+                answers.update(scores.argmax(1).tolist())
+                for layer in wanted:
+                    grams[layer.weight].unseen = max(0, 1 - len(answers) / scores.shape[1])
         samples += samples_in(batch)
     return grams

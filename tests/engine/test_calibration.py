@@ -196,3 +196,17 @@ def test_a_loader_is_read_once_and_may_reuse_its_buffer():
     got, wanted = (prune(model, data[0], source, keep_macs=0.6) for source in (loader, list(data)))
     torch.testing.assert_close(got.state_dict(), wanted.state_dict())
     assert loader.passes == 1
+
+
+def test_units_that_know_a_class_stay_though_the_data_lacks_it(device):
+    model = nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 16)).to(device)
+    with torch.no_grad():
+        # A detector for each class, which is quiet without it, and 8 busy units that add a little noise.
+        model[0].weight.copy_(torch.cat([torch.eye(16), torch.randn(8, 16) / 4]))
+        model[0].bias.copy_(torch.tensor([-2.0] * 16 + [0.0] * 8))
+        model[2].weight.copy_(torch.cat([torch.eye(16), torch.randn(16, 8) / 30], 1))
+        model[2].bias.zero_()
+    labels = torch.arange(2048, device=device) % 16
+    x = 5 * torch.eye(16, device=device)[labels] + torch.randn(2048, 16, device=device) / 2
+    small = prune(model, x[:1], x[labels < 8].split(128), sparsity=1 / 3)
+    assert (small(x).argmax(1) == labels).float().mean() > 0.99
