@@ -128,7 +128,7 @@ def _unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray
 
 
 def _plain_channels(graph: Graph) -> np.ndarray:
-    """By unit, with FIXED last. Not heads, nor channels with a norm's scale, which are quiet where they matter little."""
+    """By unit, with FIXED last. Not heads, nor channels with a norm: those are quiet because they matter little."""
     plain = np.append(np.repeat([group.dimension == "channels" for group in graph.groups], graph.sizes), True)
     for axis in graph.axes:
         if axis.tensor in graph.norm_scales:
