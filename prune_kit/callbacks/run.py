@@ -119,6 +119,8 @@ class Run:
         assert self.record.origin is not None
         if trainer.global_step <= self._first_step + 1:
             self.notice_averages()
+        # Shapes must wait until an average can be told from a teacher. One that is updated before a step takes two.
+        too_early = self._twins.undecided and trainer.global_step < self.record.origin[1] + 2
         if engine.progress < 1:
             monitors.forget_scores(trainer)
             rewinds_to_here = settings.rewind_epoch is not None and trainer.current_epoch >= settings.rewind_epoch
@@ -127,10 +129,9 @@ class Run:
             refits = self._refit_batches > 0
             waits = refits and self.record.trains_first
             progress = settings.ramp.progress(trainer, self.record.origin, batch_index, refits=refits, waits=waits)
-            if progress > engine.progress and engine.can_score() and not (refits and batch is None):
+            is_held = (refits and batch is None) or (too_early and "resolution" in settings.options.dimensions)
+            if progress > engine.progress and engine.can_score() and not is_held:
                 self._prune(progress, batch)
-        # It takes a step to tell an average from a teacher.
-        too_early = self._twins.undecided and not trainer.global_step
         if settings.shrink_at_target and engine.progress == 1 and not (engine.shrunk or too_early):
             self._shrink()
         if self._scored_in != trainer.current_epoch:
@@ -162,9 +163,7 @@ class Run:
         self._scored_in = self.trainer.current_epoch
         if settings.rewind_epoch is not None and engine.has_snapshot:
             engine.rewind()
-        if count and self.record.chosen_batches:
-            self._restart(averages)
-        self._mask(averages)
+        self._catch_up(averages)
 
     def _step(self, progress: float, batches: Iterable[Any] | None) -> None:
         calls = None if batches is None else network_calls(self.trainer, self.usage, batches)
@@ -179,7 +178,7 @@ class Run:
         self.ranks.rewrap()
 
     def _averages(self) -> list[Average]:
-        self.record.moving |= self._twins.newly_moving()
+        self.notice_averages()
         found = find_averages(self.trainer, self.settings.network, self.record.moving)
         # One in a wrapper is known before it has moved, and a checkpoint must tell that it was cut.
         for name, of in self.usage.twins.items():
@@ -188,12 +187,18 @@ class Run:
         return found
 
     def notice_averages(self) -> None:
-        if self._twins.undecided and (moving := self._twins.newly_moving()):
-            self.record.moving |= moving
-            if self.engine.progress and not self.engine.shrunk:
-                self._mask(self._averages())
+        """A copy that turns out to be an average catches up on the events that it missed."""
+        moving = {name: of for name, of in self._twins.newly_moving().items() if name not in self.record.moving}
+        self.record.moving |= moving
+        if moving and self.engine.progress and not self.engine.shrunk:
+            late = [Average(find_network(self.module, name), of, self.settings.network) for name, of in moving.items()]
+            replay(self.engine.applied, late)
+            recompile_if_resized(self.engine.applied)
+            self._catch_up(late)
 
-    def _mask(self, averages: list[Average]) -> None:
+    def _catch_up(self, averages: list[Average]) -> None:
+        if self._refit_batches and self.record.chosen_batches:
+            self._restart(averages)
         for average in averages:
             self.engine.mask(average.counterparts(self.engine.strategy.masked))
 

@@ -11,7 +11,18 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import prune_kit
 from prune_kit.callbacks import PruningCallback
-from tests.callbacks.helpers import Module, Watch, fit, samples, share_of_macs, watch_zeros, zeros
+from tests.callbacks.helpers import (
+    Module,
+    Watch,
+    fit,
+    large_images,
+    samples,
+    share_of_macs,
+    transformer,
+    watch_zeros,
+    zeros,
+)
+from tests.callbacks.test_refitting import trained
 from tests.engine.helpers import relative_error, same_state
 
 RAMP = {"keep_macs": 0.4, "start_epoch": 1, "end_epoch": 2, "verbose": False}
@@ -168,3 +179,30 @@ def test_the_penalty_traces_inside_a_compiled_step():
     fit(Penalised(), pruning)
     assert len(graphs) == 1
     assert "filter_l1" in graphs[0].code
+
+
+class BeforeEachStep(ByHand):
+    on_before_zero_grad, on_train_batch_end = ByHand.on_train_batch_end, Module.on_train_batch_end
+
+
+@pytest.mark.parametrize("build", [ByHand, BeforeEachStep])
+def test_an_average_is_resized_by_a_cut_at_the_first_step(build):
+    module = build()
+    module.network, module.shadow = transformer().network, transformer().network
+    pruning = PruningCallback(keep_macs=0.6, dimensions="resolution", start_step=0, verbose=False)
+    fit(module, pruning, data=large_images(), max_epochs=2, limit_val_batches=0)
+    assert module.shadow.pos_embed.shape[1] == module.network.pos_embed.shape[1] < 17
+
+
+def test_an_average_is_cut_when_pruning_joins_a_dense_run():
+    fit(ByHand(), max_epochs=1).save_checkpoint("dense.ckpt")
+    pruning = PruningCallback(keep_macs=0.4, end_epoch=1, shrink_at_target=True, verbose=False)
+    fit(module := ByHand(), pruning, ckpt_path="dense.ckpt", max_epochs=2)
+    assert share_of_macs(module.shadow) <= 0.4
+
+
+def test_an_average_that_is_noticed_after_the_refit_starts_again_from_it():
+    module = ByHand()
+    module.network, module.shadow = trained().network, trained().network
+    fit(module, PruningCallback(keep_macs=0.25, verbose=False), max_steps=2)
+    assert relative_error(*(each.eval()(samples()[0]) for each in (module.shadow, module.network))) < 0.1
