@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from prune_kit.callbacks.dry_run import Moment, Step, map_tensors, transferred
+from prune_kit.callbacks.dry_run import Moment, Step, copied, map_tensors, transferred
 from prune_kit.callbacks.flow import Flow, union, watch
 from prune_kit.model.copying import plain_copy, scratch_copy
 from prune_kit.model.errors import first_line
@@ -49,7 +49,7 @@ def find_network(module: nn.Module, name: str) -> nn.Module:
 
 def discover(trainer: Trainer, network: str, batch: Any, index: int, twins: Mapping[str, str]) -> Usage | None:
     """None if training_step skips this batch. `twins` are those that an earlier part of the run found."""
-    copy = plain_copy(trainer.lightning_module)
+    copy, batch = plain_copy(trainer.lightning_module), copied(batch)
     enter_training(copy)
     now = Moment(trainer.current_epoch, trainer.global_step, index)
     # Two samples show as much as the whole batch does, unless the step insists on its size.

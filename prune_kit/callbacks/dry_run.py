@@ -92,6 +92,11 @@ def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
     return tree_map_only(object, changed, batch)
 
 
+def copied(batch: Any) -> Any:
+    """A step may write to its batch or pop from it, and a loader may reuse its buffers."""
+    return map_tensors(Tensor.clone, batch)
+
+
 def transferred(trainer: Trainer, batch: Any) -> Any:
     """A batch after the user's transfer hooks, where a data module's take precedence."""
     data = trainer.datamodule  # type: ignore[attr-defined]
@@ -128,7 +133,7 @@ def _training_step(copy: Any, trainer: Trainer, moment: Moment, batch: Any) -> l
     losses: list[Any] = []
     takes_index = is_param_in_hook_signature(copy.training_step, "batch_idx", min_args=2)
     with _detached(copy, trainer, moment, losses), alone():
-        return [copy.training_step(batch, *[moment.batch_index] * takes_index), *losses]
+        return [copy.training_step(copied(batch), *[moment.batch_index] * takes_index), *losses]
 
 
 class Step:

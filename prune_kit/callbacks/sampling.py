@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
-from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from prune_kit.callbacks.discovery import Usage, arguments_of
-from prune_kit.callbacks.dry_run import Step, map_tensors, transferred
+from prune_kit.callbacks.dry_run import Step, copied, transferred
 from prune_kit.compat.lightning import read_ahead
 from prune_kit.compat.pytorch import tree_leaves, tree_map_only
 from prune_kit.model.copying import scratch_copy
@@ -23,19 +21,17 @@ from prune_kit.model.example import Example
 from prune_kit.model.modes import sandbox
 from prune_kit.model.nested import tensors_in
 
-_copied = partial(map_tensors, Tensor.clone)  # a loader may reuse its buffers, and a hook may write to a batch
-
 
 def training_batches(trainer: Trainer, current: Any, count: int) -> Iterable[Any]:
     """`count` batches as training_step gets them. Call this on all ranks, and read the result on any."""
     if all(map(_can_be_read_twice, tree_leaves(trainer.train_dataloader))):
         return _afresh(trainer, count)
     held = [(tensor, tensor.clone()) for tensor in tensors_in(current)]
-    ahead = read_ahead(trainer, count - 1, _copied)
+    ahead = read_ahead(trainer, count - 1, copied)
     for tensor, values in held:
         if not torch.equal(tensor, values):  # the loader wrote its later batches over it
             tensor.copy_(values)
-    return (_prepared(trainer, _copied(batch)) if place else batch for place, batch in enumerate([current, *ahead]))
+    return (_prepared(trainer, copied(batch)) if place else batch for place, batch in enumerate([current, *ahead]))
 
 
 def _prepared(trainer: Trainer, batch: Any) -> Any:
@@ -76,7 +72,7 @@ def network_calls(trainer: Trainer, usage: Usage, batches: Iterable[Any]) -> lis
             if batch is None:
                 continue
             if usage.receiver is None:
-                calls.append(Example((_copied(batch),), call=usage.call))
-            elif seen := arguments_of(stand_in, usage.receiver, Example((_copied(batch),), call=step)):
+                calls.append(Example((copied(batch),), call=usage.call))
+            elif seen := arguments_of(stand_in, usage.receiver, Example((batch,), call=step)):
                 calls.append(Example(seen.args, seen.kwargs, usage.call))
     return calls

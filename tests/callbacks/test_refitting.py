@@ -1,5 +1,6 @@
 """With no options, pretrained weights are cut in one refitted event, and random ones on the ramp."""
 
+import collections
 import dataclasses
 import functools
 
@@ -174,3 +175,18 @@ def test_a_resumed_run_keeps_its_choice(build):
     for step in (4, 16):  # before the first event, and after it
         events(resumed := Module(), ckpt_path=f"step={step}.ckpt")
         assert same_state(resumed, unbroken.state_dict())
+
+
+class Consuming(Module):
+    def training_step(self, batch):
+        return super().training_step((batch.pop("images").div_(2), batch.pop("labels")))
+
+
+def test_a_step_may_consume_its_batch():
+    def collate(rows):
+        images, labels = torch.utils.data.default_collate(rows)
+        return collections.UserDict(images=2 * images, labels=labels)  # as a tokenizer's output is
+
+    events(plain := trained(), max_epochs=1)
+    assert events(consuming := trained(Consuming), data=loader(collate_fn=collate), max_epochs=1) == [0]
+    assert same_state(consuming, plain.state_dict())
