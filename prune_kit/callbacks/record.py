@@ -24,8 +24,12 @@ class Record:
 
     def start_again(self) -> None:
         """For a fit that counts from step 0."""
+        # After an earlier fit, the control describes the model that came to that one.
+        self.scores = {key: score for key, score in self.scores.items() if key == "control" and self.origin is None}
         self.origin, self.history = None, []
-        self.scores = {key: score for key, score in self.scores.items() if key == "control"}
+
+    def forget_scores_of_earlier_cuts(self) -> None:
+        self.scores = {key: score for key, score in self.scores.items() if key in ("control", "before")}
 
     def note_score(self, epoch: int, progress: float, metrics: Mapping[str, float]) -> None:
         if not metrics:

@@ -77,7 +77,7 @@ def _costs(run: Run) -> str:
 
 def _scores(trainer: Trainer, scores: Mapping[str, Mapping[str, Any]], cuts: bool) -> str:
     if "end" not in scores:
-        return ""
+        return "\n\nThe model was not validated after the last cut." if cuts and trainer.enable_validation else ""
     modes = {each.monitor: each.mode for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)}
     name = min(scores["end"]["metrics"], key=lambda name: (name not in modes, "val" not in name, "loss" in name))
     values = {key: score["metrics"][name] for key, score in scores.items() if name in score["metrics"]}

@@ -152,6 +152,7 @@ class Run:
             self.record.chosen_batches = 0  # nobody asked for the refit, so it must not end the run
             rank_zero_warn(f"The model could not be refitted, so it is pruned on the ramp: {first_line(error)}")
             return
+        self.record.forget_scores_of_earlier_cuts()
         if engine.applied is not applied:
             replay(engine.applied, averages)
             recompile_if_resized(engine.applied)

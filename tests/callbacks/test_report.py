@@ -51,3 +51,19 @@ def test_the_control_run_cuts_nothing_and_says_so(capsys):
     assert "Nothing was cut. val_loss is" in capsys.readouterr().out
     fit(dense := trained(), max_epochs=1)
     assert same_state(control, dense.state_dict())
+
+
+def test_a_score_from_the_ramp_is_not_shown_as_the_last(capsys):
+    trainer = trainer_with(PruningCallback(keep_macs=0.1, start_epoch=0, end_epoch=4), check_val_every_n_epoch=3)
+    trainer.validate(module := trained(), loader(), verbose=False)
+    trainer.fit(module, loader(), loader())
+    text = capsys.readouterr().out
+    assert "not validated after the last cut" in text and "At the end" not in text
+
+
+def test_a_second_fit_is_not_compared_with_the_start_of_the_first(capsys):
+    module, pruning = trained(), PruningCallback(keep_macs=0.5)
+    trainer_with(pruning).validate(module, loader(), verbose=False)
+    for is_first in (True, False):
+        fit(module, pruning, max_epochs=1)
+        assert ("Before this run" in capsys.readouterr().out) == is_first
