@@ -53,12 +53,15 @@ class Distillation:
     def loss(self) -> Tensor | float:
         """For the calls since the last backward."""
         total: Tensor | float = 0.0
-        if self.teacher is not None and not self._calls:
+        if self.teacher is None:
+            return total
+        if not self._calls:
             rank_zero_warn(
                 "distill has no effect: it saw no call of the network before this backward. If the network was "
                 "compiled and trained before this run, call torch.compiler.reset() first."
             )
-        while self.teacher is not None and self._calls:
+            return total
+        while self._calls:
             args, kwargs, output = self._calls.pop()
             with torch.no_grad():
                 wanted = self.teacher(*args, **kwargs)
@@ -66,6 +69,8 @@ class Distillation:
             for ours, theirs in zip(tensors_in(output), tensors_in(wanted)):
                 if ours.requires_grad and ours.shape == theirs.shape:
                     total = total + divergence(ours.float(), theirs.float())
+        if not isinstance(total, Tensor):
+            rank_zero_warn("distill has no effect: no output in training has a counterpart of its shape in eval mode.")
         return total
 
 
@@ -74,4 +79,5 @@ def divergence(ours: Tensor, theirs: Tensor) -> Tensor:
 
     A variance below 1, as an untrained teacher has, counts as 1: the gradient would otherwise blow the student up.
     """
+    ours, theirs = (values.masked_fill(theirs.isinf(), 0) for values in (ours, theirs))  # logits that are ruled out
     return (ours - theirs).square().mean() / theirs.var(correction=0).clamp_min(1.0)

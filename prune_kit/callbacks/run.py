@@ -53,6 +53,8 @@ class Run:
         self._distillation = Distillation(self.module, usage.receiver) if settings.distill else None
         if self._distillation and "teacher" in saved:
             self._distillation.make_teacher(self.dense_copy(), saved["teacher"])
+        elif self._distillation and self.engine.progress == 1:
+            rank_zero_warn("distill has no effect: the model was pruned without it, so no dense copy was kept.")
 
     def _build_engine(self, state: Mapping[str, Any] | None, record: Record) -> Engine:
         settings = self.settings

@@ -232,3 +232,35 @@ def test_taylor_scores_follow_the_gradients_that_the_optimizer_sees(options):
     pruning = PruningCallback(granularity="kernel", sparsity=0.5, criterion="taylor", start_epoch=1, end_epoch=1)
     fit(module, pruning, max_epochs=2, **options)
     assert torch.equal(module.network.body[0][0].weight.abs().sum((2, 3)) > 0, total > total.median())
+
+
+class RulesOutAClass(Network):
+    def forward(self, images):
+        return F.pad(super().forward(images), (0, 1), value=-torch.inf)
+
+
+def test_distillation_passes_over_infinite_logits():
+    module = Module()
+    module.network = RulesOutAClass()
+    fit(module, PruningCallback(keep_macs=0.5, distill=1.0, verbose=False), max_epochs=1)
+    assert module.network.head.weight.isfinite().all()
+
+
+class LikeADetector(Network):
+    def forward(self, images):
+        return super().forward(images).square().mean() if self.training else super().forward(images)
+
+
+def test_distillation_says_when_it_has_nothing_to_follow():
+    class Detecting(Module):
+        def training_step(self, batch):
+            return self.network(batch[0])
+
+    module, options = Detecting(), {"keep_macs": 0.5, "verbose": False}
+    module.network = LikeADetector()
+    with pytest.warns(UserWarning, match="distill has no effect: no output"):
+        fit(module, PruningCallback(**options, distill=1.0), max_epochs=1)
+
+    fit(Module(), PruningCallback(**options), max_epochs=1).save_checkpoint("pruned.ckpt")
+    with pytest.warns(UserWarning, match="distill has no effect: the model was pruned without it"):
+        fit(Module(), PruningCallback(**options, distill=1.0), ckpt_path="pruned.ckpt", max_epochs=2)
