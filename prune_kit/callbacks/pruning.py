@@ -160,7 +160,7 @@ class PruningCallback(Callback):
             self._start_afresh()
         self._module = weakref.ref(pl_module)
         if stage == "fit":
-            ranks.check_strategy(trainer, self._settings.needing_whole_weights)
+            ranks.check_strategy(trainer, self._settings)
             self._waiting, self._run = self._run_state(), None  # devices, wrappers and optimizers are about to change
             if trainer.global_step == 0:
                 self._record.start_again()
@@ -182,7 +182,7 @@ class PruningCallback(Callback):
         settings = self._settings
         find_network(pl_module, settings.network)
         settings.ramp.check(trainer)
-        if settings.shrink_at_target or "resolution" in settings.options.dimensions:
+        if settings.reshaping:
             for optimizer in trainer.optimizers:
                 check_sliceable(optimizer)
         if settings.distill and len(trainer.optimizers) > 1:

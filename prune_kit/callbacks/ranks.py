@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelPa
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from prune_kit.callbacks.settings import Settings
 from prune_kit.compat.collectives import alone
 from prune_kit.compat.fsdp import sharded_modules
 from prune_kit.compat.lightning import release_gradients, spawns
@@ -22,9 +23,8 @@ from prune_kit.engine import Engine
 PATIENCE = timedelta(days=1)
 
 
-def check_strategy(trainer: Trainer, options: dict[str, Any]) -> None:
-    """`options` holds those of the callback's options that not every strategy can serve."""
-    strategy = trainer.strategy
+def check_strategy(trainer: Trainer, settings: Settings) -> None:
+    strategy, options = trainer.strategy, settings.needing_whole_weights
     name = type(strategy).__name__
     known = isinstance(strategy, SingleDeviceStrategy | DDPStrategy | ModelParallelStrategy)
     if not known or isinstance(strategy, DeepSpeedStrategy) or strategy.root_device.type == "xla":
@@ -33,10 +33,10 @@ def check_strategy(trainer: Trainer, options: dict[str, Any]) -> None:
         )
     if isinstance(strategy, ModelParallelStrategy) and (used := [key for key, value in options.items() if value]):
         raise ValueError(f"{' and '.join(used)} can't be used with {name}, whose weights are sharded.")
-    if options["shrink_at_target"] and spawns(trainer):
+    if settings.reshaping and spawns(trainer):
         raise ValueError(
-            "shrink_at_target can't be used with ddp_spawn, ddp_fork or ddp_notebook, which load the trained weights "
-            "back into the full-size model. Use strategy='ddp'."
+            f"{settings.reshaping} can't be used with ddp_spawn, ddp_fork or ddp_notebook, which load the trained "
+            "weights back into the full-size model. Use strategy='ddp'."
         )
 
 

@@ -46,6 +46,13 @@ class Settings:
         return "recover" if self.options.recover else None
 
     @property
+    def reshaping(self) -> str | None:
+        """The option that changes the live model's shapes."""
+        if self.shrink_at_target:
+            return "shrink_at_target"
+        return "The dimension 'resolution'" if "resolution" in self.options.dimensions else None
+
+    @property
     def method_is_open(self) -> bool:
         """Whether nothing that was given says when or how to cut."""
         given = (self.calibration_batches, self.options.criterion, self.options.scope, self.rewind_epoch)

@@ -86,6 +86,7 @@ def test_fsdp(device, tmp_path):
         prune_kit.load(Module(), folder)
 
 
-def test_shrinking_is_refused_where_the_weights_return_to_the_parent():
-    with pytest.raises(Exception, match="shrink_at_target can't be used with ddp_spawn"):
-        fit(Module(), PruningCallback(keep_macs=0.5, shrink_at_target=True), strategy="ddp_spawn")
+@pytest.mark.parametrize("options", [{"shrink_at_target": True}, {"dimensions": "all"}], ids=str)
+def test_shrinking_is_refused_where_the_weights_return_to_the_parent(options):
+    with pytest.raises(Exception, match=r"(shrink_at_target|'resolution') can't be used with ddp_spawn"):
+        fit(Module(), PruningCallback(keep_macs=0.5, **options), strategy="ddp_spawn")
