@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from prune_kit.callbacks.run import Run
 from prune_kit.callbacks.saving import complete_checkpoints
 from prune_kit.callbacks.settings import Settings
 from prune_kit.compat.lightning import around, before_loading_weights, loss_changed
+from prune_kit.compat.patching import wrapped
 from prune_kit.model.naming import plain_name
 from prune_kit.options import Options
 from prune_kit.pruner import EnginePruner, Pruner
@@ -167,6 +169,10 @@ class PruningCallback(Callback):
             monitors.hold_early_stopping(trainer, lambda: self._progress == 1, self._patches)
             all_modules = partial(self._resizer.all_modules_back, pl_module)
             self._patches.enter_context(around(trainer, "setup_optimizers", all_modules))
+            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+                if isinstance(callback, BaseFinetuning):  # on resuming, it rebuilds the optimizers' groups by name
+                    hook = wrapped(callback, "on_fit_start", lambda start, *args: all_modules()(start)(*args))
+                    self._patches.enter_context(hook)
         self._patches.enter_context(before_loading_weights(trainer, partial(self._fit_to_checkpoint, trainer)))
         complete_checkpoints(trainer, self._complete_checkpoint)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, EMAWeightAveraging, ModelCheckpoint
 
 import prune_kit
 from prune_kit.callbacks import PruningCallback
@@ -95,3 +95,17 @@ def test_only_recover_asks_for_recovery():
 def test_what_needs_calibration_is_refused_without(options):
     with pytest.raises(ValueError, match="needs calibration batches"):
         PruningCallback(keep_macs=0.5, calibration_batches=0, **options)
+
+
+class FrozenPatches(BaseFinetuning):
+    def freeze_before_training(self, pl_module):
+        self.freeze(pl_module.network.patch_embed)
+
+    def finetune_function(self, *_):
+        pass
+
+
+def test_a_fine_tuning_callback_resumes_after_blocks_are_removed():
+    options = BOTH | {"shrink_at_target": True}
+    unbroken = run(options, FrozenPatches(), save=True)[0]
+    assert same_state(run(options, FrozenPatches(), ckpt_path="epoch=1.ckpt")[0], unbroken.state_dict())
