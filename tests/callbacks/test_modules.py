@@ -264,3 +264,13 @@ def test_distillation_says_when_it_has_nothing_to_follow():
     fit(Module(), PruningCallback(**options), max_epochs=1).save_checkpoint("pruned.ckpt")
     with pytest.warns(UserWarning, match="distill has no effect: the model was pruned without it"):
         fit(Module(), PruningCallback(**options, distill=1.0), ckpt_path="pruned.ckpt", max_epochs=2)
+
+
+@pytest.mark.filterwarnings("ignore:.*dataloader_iter", "ignore:Only the forward is analysed")
+def test_a_step_that_takes_the_loaders_iterator():
+    class Fetching(WithExample):
+        def training_step(self, dataloader_iter):
+            return super().training_step(next(dataloader_iter)[0])
+
+    fit(Fetching(), pruning := PruningCallback(keep_macs=0.5, verbose=False), max_epochs=2)
+    assert share_of_macs(pruning.pruner.shrink().network) <= 0.5
