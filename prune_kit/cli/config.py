@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
-from jsonargparse import Namespace, get_loader, set_loader
+from jsonargparse import Namespace, get_loader, set_dumper, set_loader
 from lightning.pytorch.cli import LightningArgumentParser
 
 from prune_kit.compat.parsers import actions_of
@@ -60,7 +60,19 @@ def _mend(node: yaml.Node, seen: set[int]) -> None:
         _mend(child, seen)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the text that only `load_yaml` would take for a number, such as a class called 008 or 1e3."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d._:]+([eE][-+]?\d+)?$"), "-+.0123456789")
+
+
+def _dump_yaml(config: Any) -> str:
+    return yaml.dump(config, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+
+
 set_loader("prune_kit", load_yaml, exceptions=(yaml.YAMLError,))
+set_dumper("yaml", _dump_yaml)
 
 
 def import_callables(options: dict[str, Any]) -> dict[str, Any]:
@@ -105,7 +117,7 @@ class Parser(LightningArgumentParser):
         """jsonargparse would decode the file by the locale, and not name it in an error."""
         if not (file := Path(path)).is_file():
             return super().parse_path(path, *args, **kwargs)
-        text = yaml.safe_dump(load_file(file), sort_keys=False)
+        text = _dump_yaml(load_file(file))
         with chdir(file.parent):  # a config names other configs relative to itself
             return self.parse_string(text, file.name, *args, **kwargs)
 

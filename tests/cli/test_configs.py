@@ -96,3 +96,9 @@ def test_a_mistake_gets_one_short_message(command, typed, cause):
     assert len(message.splitlines()) <= 6
     assert "Namespace" not in message
     assert not list(Path().rglob("*.pt"))
+
+
+def test_text_that_looks_like_a_number_stays_text(settings, capsys):
+    names = ["007", "008", "1e3", "1:70", "-.5"]
+    found = settings(f"model:\n  classes: {names}", capsys)
+    assert found["model"]["init_args"]["classes"] == names
