@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule
 from prune_kit.cli.origins import CLASSIFIER, TORCHVISION, Spec, instantiate, is_image_folder
 from prune_kit.recipes.data import existing_folder
 from prune_kit.recipes.folder import IMAGE_SIDE
-from prune_kit.recipes.hub import is_hub_model
+from prune_kit.recipes.hub import is_hub_model, lasting_name
 from prune_kit.recipes.labels import match_classes
 from prune_kit.recipes.layout import Layout
 from prune_kit.recipes.networks import pretrained_labels
@@ -19,9 +19,11 @@ def fit_to_data(
     model: Spec | Namespace, data: Spec | Namespace | None, *, new_head: bool, needs_labels: bool = True
 ) -> None:
     """Fill in what each leaves open, and check the rest. With `new_head`, the data may bring classes of its own."""
+    arguments: Any = model.get("init_args")
+    if model["class_path"] == CLASSIFIER and (arch := arguments.get("arch")) and is_hub_model(arch):
+        arguments["arch"] = lasting_name(arch)
     if data is None:
         return
-    arguments = model["init_args"]
     if is_image_folder(data):
         _fit_folder(model, data["init_args"], new_head, needs_labels)
     if model["class_path"] != CLASSIFIER:

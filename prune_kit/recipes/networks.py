@@ -52,7 +52,11 @@ def classifier_network(
         if small_stem or channels != hub_card(arch).image_shape[0]:
             _replace_stem(network, channels, small_stem, trained=True)
         return network
-    check_name(arch, torchvision.models.list_models(torchvision.models), "a torchvision classifier")
+    check_name(
+        arch,
+        torchvision.models.list_models(torchvision.models),
+        "a torchvision classifier, nor a folder with a config.json",
+    )
     if weights is None:
         network = torchvision_model(arch, None, num_classes=num_classes or 1000)
     else:

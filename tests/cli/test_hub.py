@@ -128,3 +128,13 @@ def test_paths_and_namespaces_among_the_hyperparameters(command):
     path.unlink()
     command(f"fit {own} --trainer.max_epochs 2 --trainer.logger false --trainer.devices 1 --ckpt_path run.ckpt")
     assert torch.load(next(Path("checkpoints").glob("*.ckpt")))["epoch"] == 1
+
+
+def test_a_folder_given_as_arch_is_found_from_elsewhere(command, monkeypatch):
+    write_timm(Path("model"))
+    write_images(Path("photos"))
+    options = "--trainer.max_epochs 1 --trainer.logger false --pruning.keep_macs 1 --pruning.verbose false"
+    command(f"fit --model.arch model --data photos {QUIET} {options}")
+    monkeypatch.chdir("photos")
+    assert "val_acc" in command(f"validate --ckpt_path ../pruned.pt --data . {QUIET} --trainer.logger false")
+    assert "nor a folder with a config.json" in command("fit --model.arch model", fails=True)
