@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from prune_kit.callbacks.discovery import find_network
+from prune_kit.callbacks.dry_run import copied
 from prune_kit.compat.lightning import forward_hooks
 from prune_kit.model.nested import tensors_in
 
@@ -44,7 +45,8 @@ class Distillation:
         return forward_hooks(self._student, self._enter, self._leave)
 
     def _enter(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        self._inputs.append((args, kwargs))  # ahead of a resize, which the teacher goes without
+        # Ahead of a resize, which the teacher goes without, and of any write to the inputs. A copy can't be compiled.
+        self._inputs.append((args, kwargs) if torch.compiler.is_compiling() else copied((args, kwargs)))
 
     def _leave(self, _: nn.Module, __: Any, output: Any) -> None:
         self._calls.append((*self._inputs.pop(), output))

@@ -274,3 +274,13 @@ def test_a_step_that_takes_the_loaders_iterator():
 
     fit(Fetching(), pruning := PruningCallback(keep_macs=0.5, verbose=False), max_epochs=2)
     assert share_of_macs(pruning.pruner.shrink().network) <= 0.5
+
+
+def test_the_teacher_gets_the_input_as_the_student_did():
+    def weights(halve):
+        module = Module()
+        module.network.register_forward_pre_hook(lambda _, args: halve(args[0], 2))
+        fit(module, PruningCallback(keep_macs=0.5, distill=1.0, verbose=False), max_epochs=1)
+        return module
+
+    assert same_state(weights(torch.Tensor.div_), weights(torch.div).state_dict())
