@@ -35,9 +35,7 @@ def log_epoch(trainer: Trainer, engine: Engine, stale: Collection[str]) -> dict[
     logged = {"sparsity": totals["sparsity"], "progress": engine.progress}
     logged |= {f"{cost}_kept": totals[cost]["kept"] / totals[cost]["dense"] for cost in ("macs", "params")}
     values = {PREFIX + name: float(value) for name, value in logged.items()}
-    trainer.lightning_module.log_dict(
-        values, sync_dist=True, batch_size=1
-    )  # dataloader_iter demands a size
+    trainer.lightning_module.log_dict(values, sync_dist=True, batch_size=1)  # dataloader_iter demands a size
     return {
         "epoch": trainer.current_epoch,
         "step": trainer.global_step,

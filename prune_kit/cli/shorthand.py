@@ -16,11 +16,18 @@ def spelt_out(args: Sequence[str]) -> list[str]:
     for flag, word in zip(["", *words], words):
         if flag == "--data" and _is_data_folder(word):
             result += [FOLDER, f"--data.root={word}"]
-        elif flag == "--model" and not word.lower().endswith(CONFIGS) and is_hub_model(word):
+        elif flag == "--model" and _is_hub_name_or_folder(word):
             result += [CLASSIFIER, f"--model.arch={lasting_name(word)}"]
         else:
             result.append(word)
     return result
+
+
+def _is_hub_name_or_folder(word: str) -> bool:
+    """A folder that is missing or holds no model counts too, so that the error is about it and not about a class."""
+    if word.lower().endswith(CONFIGS) or word.startswith("{") or (path := Path(word)).is_file():
+        return False
+    return is_hub_model(word) or path.is_dir() or word.startswith((".", "/"))
 
 
 def _is_data_folder(word: str) -> bool:

@@ -138,3 +138,9 @@ def test_a_folder_given_as_arch_is_found_from_elsewhere(command, monkeypatch):
     monkeypatch.chdir("photos")
     assert "val_acc" in command(f"validate --ckpt_path ../pruned.pt --data . {QUIET} --trainer.logger false")
     assert "nor a folder with a config.json" in command("fit --model.arch model", fails=True)
+
+
+@pytest.mark.parametrize("name", ["empty", "./missing"])
+def test_a_folder_with_no_model_is_not_taken_for_a_class(command, name):
+    Path("empty").mkdir()
+    assert "nor a folder with a config.json" in command(f"fit --model {name}", fails=True)
