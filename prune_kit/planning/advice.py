@@ -12,7 +12,8 @@ NEEDS_TRAINING = "The cut had no calibration data, so nothing made up for it: th
 
 
 def describe_drift(drift: Mapping[str, Any]) -> str:
-    where = f"{drift['samples']} {'held-out' if drift['held_out'] else 'calibration'} samples"
+    where = f"{drift['samples']} {'held-out' if drift['held_out'] else 'calibration'} sample"
+    where += "s" * (drift["samples"] != 1)
     moved = f"the outputs moved by {drift['relative_error']:.1%} of their spread"
     if drift["agreement"] is None:
         return f"On {where}, {moved}."

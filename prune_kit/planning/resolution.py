@@ -40,7 +40,7 @@ def find_sizes(model: nn.Module, example: Example, tape: Tape) -> tuple[dict[Siz
     calls.sort(key=lambda call: len(_images(call)) > 1)
     entries = [(plain_name(call.name), shape) for call in calls for shape in _images(call)]
     if not entries:
-        return {}, "no module is called with a batch of images, [N, C, H, W]"
+        return {}, f"no module is called with a batch of images, [N, C, H, W], of over {SMALLEST_SIDE} pixels a side"
     if any(value and len(value.shape) > 3 and max(value.shape[2:]) > 1 for value in tape.outputs):
         return {}, "an output is a map, such as a mask, whose size or detail follows the image's"
     if tape.selects and any(not value or value.shape[:1] != entries[0][1][:1] for value in tape.outputs):

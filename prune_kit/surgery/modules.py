@@ -30,8 +30,8 @@ class Removed(nn.Module):
         self.result, self.outputs, self.dense_keys = result, outputs, keys
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # No generator, which torch.compile traces less surely.
-        values = [value for value in (*args, *kwargs.values()) if isinstance(value, (Tensor, Proxy))][0]  # noqa: RUF015
+        tensors: list[Any] = [value for value in (*args, *kwargs.values()) if isinstance(value, (Tensor, Proxy))]
+        values = tensors[0]
         if self.result == "copy":
             values = values.clone()
         elif self.result != "input":
