@@ -13,9 +13,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from prune_kit.callbacks.dry_run import Moment, Step, copied, map_tensors, transferred
+from prune_kit.callbacks.dry_run import Moment, Step, copied, transferred
 from prune_kit.callbacks.flow import Flow, union, watch
-from prune_kit.model.copying import plain_copy, scratch_copy
+from prune_kit.model.copying import map_tensors, plain_copy, scratch_copy
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.model.modes import enter_training

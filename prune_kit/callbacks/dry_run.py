@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy as copying
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -14,10 +13,9 @@ from torch import Tensor, nn
 
 from prune_kit.compat.collectives import alone
 from prune_kit.compat.patching import replaced
-from prune_kit.compat.pytorch import own_children, tree_map_only
-from prune_kit.model.copying import device_of, scratch_copy
+from prune_kit.compat.pytorch import own_children
+from prune_kit.model.copying import device_of, map_tensors, scratch_copy
 from prune_kit.model.naming import named_modules
-from prune_kit.model.nested import tensors_in
 
 _SILENCED = (
     *("log", "log_dict", "print", "clip_gradients"),
@@ -80,16 +78,6 @@ def _read_only(trainer: Trainer, moment: Moment) -> _StandIn:
         schedulers=[_StandIn(config.scheduler, step=inert) for config in trainer.lr_scheduler_configs],
         save_checkpoint=inert,
     )
-
-
-def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
-    """A copy of a batch of any kind, such as a dataclass, with each tensor changed."""
-
-    def changed(part: Any) -> Any:
-        tensors = {id(tensor): change(tensor) for tensor in tensors_in(part)}
-        return copying.deepcopy(part, tensors) if tensors else part
-
-    return tree_map_only(object, changed, batch)
 
 
 def copied(batch: Any) -> Any:

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from prune_kit.callbacks.dry_run import Moment, Step, map_tensors
-from prune_kit.model.copying import plain_copy
+from prune_kit.callbacks.dry_run import Moment, Step
+from prune_kit.model.copying import map_tensors, plain_copy
 from prune_kit.model.example import Example
 from prune_kit.model.modes import enter_training, full_precision
 from prune_kit.model.nested import tensors_in

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import BuiltinMethodType, MethodWrapperType
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from prune_kit.compat.fsdp import gather_into
-from prune_kit.compat.pytorch import own_children, uncompiled_function, uncompiled_module
+from prune_kit.compat.pytorch import own_children, tree_map_only, uncompiled_function, uncompiled_module
 from prune_kit.model.closures import Closures
 from prune_kit.model.contents import Contents
+from prune_kit.model.nested import tensors_in
 
 Model = TypeVar("Model", bound=nn.Module)
 _POINTERS = (weakref.ref, BuiltinMethodType, MethodWrapperType)
@@ -70,6 +71,19 @@ def scratch_copy(model: Model, substitutes: Mapping[int, Any] | None = None) -> 
     for parameter in duplicate.parameters():
         parameter.requires_grad_(False)
     return duplicate
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """A copy of a batch of any kind, such as a dataclass, with each tensor changed."""
+
+    def changed(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return change(part)
+        if not (memo := {id(tensor): change(tensor) for tensor in tensors_in(part)}):
+            return part
+        return copy.deepcopy(part, memo | {id(value): value for value in Contents(part, memo).shared})
+
+    return tree_map_only(object, changed, batch)
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prune_kit.compat.pytorch import tree_map_only
-from prune_kit.model.copying import device_of, scratch_copy
+from prune_kit.model.copying import device_of, map_tensors, scratch_copy
 from prune_kit.model.errors import first_line
 from prune_kit.model.modes import enter_training, sandbox
 
@@ -68,7 +67,7 @@ class Example:
         def convert(tensor: Tensor) -> Tensor:
             return tensor.detach().to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
 
-        return tree_map_only(Tensor, convert, (self.args, dict(self.kwargs)))
+        return map_tensors(convert, (self.args, dict(self.kwargs)))
 
     def run(self, model: nn.Module) -> Any:
         args, kwargs = self.inputs_for(model)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from prune_kit.compat.pytorch import tree_map_only
+from prune_kit.model.copying import map_tensors
 from prune_kit.model.example import Example
 from prune_kit.model.nested import tensors_in
 
@@ -72,7 +72,7 @@ def _shuffled(items: Sequence[Any], count: int) -> list[Any]:
 
 
 def mapped(call: Example, change: Callable[[Tensor], Tensor]) -> Example:
-    args, kwargs = tree_map_only(Tensor, change, (call.args, dict(call.kwargs)))
+    args, kwargs = map_tensors(change, (call.args, dict(call.kwargs)))
     return dataclasses.replace(call, args=args, kwargs=kwargs)
 
 

@@ -1,5 +1,7 @@
 import copy
+import dataclasses
 import itertools
+import threading
 from functools import partial
 
 import pytest
@@ -210,3 +212,25 @@ def test_units_that_know_a_class_stay_though_the_data_lacks_it(device):
     x = 5 * torch.eye(16, device=device)[labels] + torch.randn(2048, 16, device=device) / 2
     small = prune(model, x[:1], x[labels < 8].split(128), sparsity=1 / 3)
     assert (small(x).argmax(1) == labels).float().mean() > 0.99
+
+
+@dataclasses.dataclass
+class Sample:
+    x: torch.Tensor
+    lock: object = dataclasses.field(default_factory=threading.Lock)
+
+
+class WritesToItsInput(nn.Sequential):
+    def forward(self, sample):
+        sample.x = super().forward(sample.x)
+        return sample.x
+
+
+def test_an_object_as_input_is_copied_and_converted_as_a_tensor_is(device):
+    plain = nn.Sequential(conv(3, 16), nn.ReLU(), conv(16, 4)).to(device, torch.float64)
+    data = batches()
+    expected = prune(plain, data[0], [(x,) for x in data], sparsity=0.5)
+    small = prune(WritesToItsInput(*plain), example := Sample(data[0]), list(map(Sample, data)), sparsity=0.5)
+    assert example.x is data[0]
+    x = data[0].to(device, torch.float64)
+    assert relative_error(small(Sample(x)), expected(x)) < 0.5 * relative_error(expected(x), plain(x))
