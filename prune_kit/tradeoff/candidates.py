@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prune_kit.engine import Engine
@@ -16,6 +17,11 @@ from prune_kit.planning.choices import Choice, Counts, Dimensions
 from prune_kit.planning.planner import Planner
 from prune_kit.planning.prices import TimedPrices
 from prune_kit.reporting.text import shape
+
+
+def same_weights(one: nn.Module, other: nn.Module) -> bool:
+    ours, theirs = named_tensors(one), named_tensors(other)
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 
 class Candidates:
@@ -35,6 +41,10 @@ class Candidates:
     def pruned(self, speedup: float) -> tuple[nn.Module, float, str]:
         """The model, its measured speed-up, and what was cut."""
         choice, repaired = self._planner.best(1 / speedup)
+        if choice == Choice(choice.size):
+            repaired.cut.resizing.apply(alone := plain_copy(self._repair.batches.reference))
+            if same_weights(repaired.model, alone):  # new norm statistics would only make it look like another model
+                return self._built(choice, {})
         return self._built(choice, self._repair.changes(repaired))
 
     def resized(self, speedup: float) -> tuple[nn.Module, float, str] | None:

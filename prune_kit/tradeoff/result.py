@@ -40,7 +40,7 @@ class Found:
     def best(self) -> Point:
         """The fastest within `max_drop`, or with no such limit, the fastest that has a metric."""
         dense = self.points[0]
-        return max([dense, *filter(self.accepts, self.points)], key=lambda point: point.speedup)
+        return max([dense, *filter(self.accepts, self.points)], key=lambda point: (point.speedup, point.metric))
 
     @property
     def model(self) -> Any:
@@ -66,7 +66,7 @@ class Found:
 
     def rows(self) -> list[tuple[str, ...]]:
         """A header, then a row for each point."""
-        rows = [("", "Speed", self.metric_name, "MACs", "Parameters", "File size", "Cut")]
+        rows: list[tuple[str, ...]] = [("", "Speed", self.metric_name, "MACs", "Parameters", "File size", "Cut")]
         for point in self.points:
             name, metric = (
                 point.kind + " (chosen)" * (point is self.best),
@@ -74,7 +74,7 @@ class Found:
             )
             sizes = count(point.macs), count(point.params), count(point.file_bytes, "B")
             rows.append((name, f"{point.speedup:.2f}×", metric, *sizes, point.cut))
-        return list(rows)
+        return rows
 
     def as_json(self) -> dict[str, Any]:
         points = [{key: value for key, value in vars(point).items() if key != "model"} for point in self.points]

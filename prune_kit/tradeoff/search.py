@@ -21,7 +21,7 @@ from prune_kit.model.example import Example
 from prune_kit.options import TARGETS, Options, check_number
 from prune_kit.recovery.drift import Drift
 from prune_kit.reporting.table import counted_costs
-from prune_kit.tradeoff.candidates import Candidates
+from prune_kit.tradeoff.candidates import Candidates, same_weights
 from prune_kit.tradeoff.result import DENSE, PRUNED, RESIZED, Found, Point
 
 DEFAULT_SPEEDUPS = (1.25, 1.5, 2.0)
@@ -144,23 +144,26 @@ class _Search:
             bad = bad if bad > good else math.inf
 
     def _try(self, speedup: float, with_resize: bool) -> list[Point]:
-        points = []
-        for kind, build in ((PRUNED, self._candidates.pruned), (RESIZED, self._candidates.resized))[: 1 + with_resize]:
+        # The resize comes first, so that a best cut that is no more than that goes by its name.
+        points, builders = [], ((RESIZED, self._candidates.resized), (PRUNED, self._candidates.pruned))
+        for kind, build in builders[not with_resize :]:
             try:
                 with _working():
                     built = build(speedup)
             except (ValueError, RuntimeError) as error:  # such as no memory: the finished points are worth more
                 self.note(f"No model was made for {speedup:.2f}×: {first_line(error)}")
                 continue
-            if not built or (
-                kind == RESIZED and any((one.kind, one.cut) == (kind, built[2]) for one in self.found.points)
-            ):
+            if not built:
+                continue
+            model, measured, cut = built
+            if known := [one for one in self.found.points if one.cut == cut and same_weights(one.model, model)]:
+                points += known
                 continue
             try:
-                points.append(self._point(kind, *built, self._metric(built[0])))
+                points.append(self._point(kind, model, measured, cut, self._metric(model)))
             except Exception as error:  # the user's function can raise anything
-                points.append(self._point(kind, *built, None, first_line(error)))
-                self.note(f"The model for {speedup:.2f}× could not be evaluated: {first_line(error)}")
+                points.append(self._point(kind, model, measured, cut, None, first_line(error)))
+                self.note(f"The model at {measured:.2f}× ({kind}) could not be evaluated: {first_line(error)}")
             self.found.points[1:] = sorted([*self.found.points[1:], points[-1]], key=lambda point: point.speedup)
         return points
 

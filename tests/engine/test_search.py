@@ -8,6 +8,7 @@ import torch
 from prune_kit import search
 from prune_kit.planning import analysis, planner
 from prune_kit.tradeoff.page import search_page
+from prune_kit.tradeoff.result import Found, Point
 from tests.engine.helpers import macs, parameters, same_state
 from tests.engine.test_blocks import images, residual_net
 from tests.engine.test_planner import smooth
@@ -30,7 +31,7 @@ def test_each_point_describes_its_model_and_the_analysis_is_shared(monkeypatch):
     model, analyses, analyse = residual_net(2, 16), [], analysis.analyse
     monkeypatch.setattr(analysis, "analyse", lambda *args: analyses.append(1) or analyse(*args))
     state, found = copy.deepcopy(model.state_dict()), searched(model, speedups=[2, 1.3], dimensions=None)
-    assert sorted(point.kind for point in found.points) == ["dense", "pruned", "pruned", "resize alone", "resize alone"]
+    assert {point.kind for point in found.points} == {"dense", "pruned", "resize alone"}
     for point in found.points:
         assert point.speedup == pytest.approx(DEVICE.exact(model, X) / DEVICE.exact(point.model, X))
         assert (point.macs, point.params) == (macs(point.model, X[:1]), parameters(point.model))
@@ -66,7 +67,7 @@ def test_a_failed_evaluation_loses_no_finished_point(fault, points):
         return answer
 
     with pytest.warns(UserWarning, match="could not be evaluated|interrupted"):
-        found = searched(evaluate=evaluate, speedups=[1.3, 2], max_drop=0.15)
+        found = searched(evaluate=evaluate, speedups=[1.3, 1.5, 1.7, 2], max_drop=0.15, dimensions="resolution")
     assert len(found.points) == points and found.best.metric == 0.9
     assert json.loads(json.dumps(found.as_json(), allow_nan=False))["points"][0]["metric"] == 1
     assert "<b>" not in search_page(found, "<b>")
@@ -111,3 +112,16 @@ def test_a_drop_of_exactly_max_drop_is_within_it(right, accepted):
     counts = iter([898, right, right])
     found = searched(evaluate=lambda _: torch.tensor(next(counts)) / 1000, max_drop=0.03, speedups=[1.2])
     assert found.accepts(found.points[1]) == accepted
+
+
+@pytest.mark.parametrize(("dimensions", "kind"), [("resolution", "resize alone"), ("blocks", "pruned")])
+def test_a_model_that_comes_up_twice_is_evaluated_once(dimensions, kind):
+    seen = []
+    found = searched(evaluate=lambda each: seen.append(each) or 1, speedups=[1.2, 1.25], dimensions=dimensions)
+    assert [point.kind for point in found.points] == ["dense", kind] and len(seen) == 2
+
+
+def test_of_two_equally_fast_models_the_better_is_chosen():
+    rest = {"kind": "", "macs": 1, "params": 1, "file_bytes": 1, "cut": "", "model": None}
+    points = [Point(speedup=speedup, metric=metric, **rest) for speedup, metric in ((1, 1), (2, 0.8), (2, 0.9))]
+    assert Found(points=points, metric_name="", max_drop=None).best.metric == 0.9
