@@ -1,9 +1,11 @@
 import copy
 import json
 import math
+import sys
 
 import pytest
 import torch
+from lightning.pytorch import LightningModule, Trainer
 
 from prune_kit import search
 from prune_kit.planning import analysis, planner
@@ -125,3 +127,21 @@ def test_of_two_equally_fast_models_the_better_is_chosen():
     rest = {"kind": "", "macs": 1, "params": 1, "file_bytes": 1, "cut": "", "model": None}
     points = [Point(speedup=speedup, metric=metric, **rest) for speedup, metric in ((1, 1), (2, 0.8), (2, 0.9))]
     assert Found(points=points, metric_name="", max_drop=None).best.metric == 0.9
+
+
+def test_ctrl_c_inside_a_trainer_keeps_the_finished_points():
+    answers = [0.9, 1.0]
+
+    class Interrupted(LightningModule):
+        def validation_step(self, _):
+            raise KeyboardInterrupt
+
+    def evaluate(_):
+        trainer = Trainer(accelerator="cpu", barebones=True)
+        return answers.pop() if answers else trainer.validate(Interrupted(), [X])
+
+    with pytest.warns(UserWarning, match="interrupted"):
+        assert searched(evaluate=evaluate, speedups=[1.3, 2]).best.metric == 0.9
+    scores = [1.0]
+    with pytest.raises(SystemExit):
+        searched(evaluate=lambda _: scores.pop() if scores else sys.exit(1))
