@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import reprlib
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -139,6 +140,8 @@ class _Search:
             speedup = math.sqrt(good * bad) if bad < math.inf else next(s for s in rungs if s > SMALLEST_GAP**2 * good)
             speedup = min(speedup, self._furthest / SMALLEST_GAP)
             if speedup < SMALLEST_GAP * good:
+                if attempt == 0:
+                    self.note(f"Nothing was tried: the smallest model allowed runs at {self._furthest:.2f}×.")
                 return
             if not any(map(self.found.accepts, self._try(speedup, with_resize=attempt < TRIES_WITH_A_RESIZE))):
                 bad = speedup
@@ -180,7 +183,12 @@ class _Search:
                 raise ValueError("Its outputs can't be compared with the dense model's.")
             return _closeness(drift)
         # A copy, since a Trainer moves what it is given.
-        if not math.isfinite(metric := float(self._evaluate(plain_copy(model)))):
+        answer = self._evaluate(plain_copy(model))
+        try:
+            metric = float(answer)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"evaluate must return one number; got {reprlib.repr(answer)}.") from None
+        if not math.isfinite(metric):
             raise ValueError(f"evaluate returned {metric}.")
         return metric
 

@@ -78,6 +78,8 @@ def test_a_failed_evaluation_loses_no_finished_point(fault, points):
 def test_a_speed_out_of_reach_is_noted():
     with pytest.warns(UserWarning, match="1e\\+06× is out of reach"):
         assert len(searched(speedups=[1e6]).points) == 1
+    with pytest.warns(UserWarning):
+        assert "allowed runs at 1.00×" in str(searched(runtime=FakeDevice(floor=1), max_drop=0.1))
 
 
 @pytest.mark.parametrize(
@@ -88,6 +90,8 @@ def test_a_speed_out_of_reach_is_noted():
         ({"speedups": [0.5]}, "above 1"),
         ({"speedups": 2}, "must be a list"),
         ({"evaluate": "accuracy"}, "must be a function"),
+        ({"evaluate": lambda _: [{"val_acc": 0.5}]}, "must return one number; got .*val_acc"),
+        ({"evaluate": lambda _: torch.ones(2)}, "must return one number"),
     ],
 )
 def test_bad_options(options, message):
