@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -153,19 +153,36 @@ def _write_int8(
 def _pieces(calibration: Iterable[Any], example: Example, dynamic_batch: bool) -> list[Example]:
     """Small batches from throughout the data, of a shape that the file takes."""
     size = _BATCH if dynamic_batch else samples_in(example)
-    calls = read_calls(calibration, example)
+    inputs = example.args, example.kwargs
+    calls = [Example(tuple(_matched(inputs, (one.args, one.kwargs)))) for one in read_calls(calibration, example)]
     pieces = [rows_of(call, slice(at, at + size)) for call in calls for at in range(0, samples_in(call), size)]
     pieces = [piece for piece in pieces if dynamic_batch or samples_in(piece) == size]
     if not pieces:
         raise ValueError(f"The file takes batches of {size}, and every calibration batch is smaller.")
-    for piece in pieces:
-        for tensor, wanted in zip(*(tensors_in((call.args, call.kwargs)) for call in (piece, example))):
+    return pieces[:: -(-sum(map(samples_in, pieces)) // _MOST_SAMPLES)]
+
+
+def _matched(example: Any, batch: Any) -> Iterator[Tensor]:
+    """The batch's tensors in the file's order, which is the example's. A dict may have another order, and labels."""
+    if isinstance(example, Mapping) and isinstance(batch, Mapping):
+        for key, part in example.items():
+            if key in batch:
+                yield from _matched(part, batch[key])
+            elif any(True for _ in tensors_in(part)):
+                raise ValueError(f"A calibration batch has the keys {list(batch)}, and lacks the input {key!r}.")
+    elif isinstance(example, list | tuple) and isinstance(batch, list | tuple):
+        for pair in zip(example, batch):
+            yield from _matched(*pair)
+    else:
+        for wanted, tensor in zip(tensors_in(example), tensors_in(batch)):
             if tensor.shape[1:] != wanted.shape[1:]:
                 raise ValueError(
                     f"A calibration sample has shape {list(tensor.shape[1:])}, and the file takes only the example's "
                     f"{list(wanted.shape[1:])}."
                 )
-    return pieces[:: -(-sum(map(samples_in, pieces)) // _MOST_SAMPLES)]
+            if tensor.dtype != wanted.dtype and not (tensor.is_floating_point() and wanted.is_floating_point()):
+                raise ValueError(f"A calibration batch holds {tensor.dtype}, where the example has {wanted.dtype}.")
+            yield tensor
 
 
 def _outputs(session: OnnxSession, calls: list[Example]) -> list[Tensor]:

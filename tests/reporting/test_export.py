@@ -71,6 +71,21 @@ def test_int8_reports_what_the_file_does():
     assert sum(len(one.dims) > 1 and one.data_type == onnx.TensorProto.INT8 for one in graph.initializer) == 4
 
 
+class TakesADict(nn.Linear):
+    def forward(self, batch):
+        return super().forward(batch["small"]) + super().forward(batch["large"]) / 100
+
+
+def test_int8_finds_the_inputs_in_a_dict_by_name():
+    model, small, large = TakesADict(4, 3), torch.randn(64, 4), 100 * torch.randn(64, 4)
+    example, batch = {"small": small[:1], "large": large[:1]}, {"large": large, "small": small, "label": small[:, 0]}
+    export(model, example, "model.onnx", int8=True, calibration=[batch])
+    found = run("model.onnx", batch_small=small, batch_large=large)
+    assert (found - model(batch)).std() < 0.2 * found.std()
+    with pytest.raises(ValueError, match="lacks the input 'large'"):
+        export(model, example, "model.onnx", int8=True, calibration=[{"small": small}])
+
+
 def test_a_file_that_int8_ruins_comes_with_a_warning():
     model = nn.Linear(4, 3, bias=False).requires_grad_(False)
     model.weight[:, 0] = 0
@@ -86,6 +101,7 @@ def test_a_file_that_int8_ruins_comes_with_a_warning():
         ("model.onnx", {"int8": True}, "calibration data"),
         ("model.pt2", {"int8": True, "calibration": IMAGES}, "needs a .onnx"),
         ("model.onnx", {"int8": True, "calibration": IMAGES[..., :6]}, r"shape \[3, 8, 6\]"),
+        ("model.onnx", {"int8": True, "calibration": IMAGES.byte()}, "holds torch.uint8"),
     ],
 )
 def test_a_mistake_writes_nothing(path, options, cause):
