@@ -11,6 +11,7 @@ from prune_kit.compat.pytorch import tree_map_only
 from prune_kit.exporting.onnx import OnnxSession, blaming_onnx, write_onnx
 from prune_kit.exporting.program import export_program
 from prune_kit.model.copying import device_of
+from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.model.modes import full_precision
 from prune_kit.model.nested import tensors_in
@@ -18,8 +19,10 @@ from prune_kit.model.nested import tensors_in
 
 def write(network: nn.Module, example: Example, path: Path, dynamic_batch: bool) -> None:
     traced, shapes = Example(*example.inputs_for(network)), None
+    _check_runs(network, traced, "on example_inputs.")
     if dynamic_batch:
         traced = _with_batch(traced, 2)  # torch.export takes a size of 1 for a constant
+        _check_runs(network, traced, "at another batch size, so set dynamic_batch to false.")
         shapes = torch.export.ShapesCollection()
         for before, tensor in zip(*(tensors_in((call.args, call.kwargs)) for call in (example, traced))):
             if _is_batch(before, example):
@@ -54,12 +57,22 @@ def check(network: nn.Module, example: Example, path: Path, dynamic_batch: bool)
             with blaming_onnx():
                 outputs = session.run(call.args, call.kwargs)
         expected = list(tensors_in(call.run(network)))
+    if any(output.isnan().any() for output in expected):
+        raise ValueError("The model's own output on the example holds NaN, so no file can be checked against it.")
     if [output.shape for output in outputs] != [output.shape for output in expected]:
         raise ValueError("The exported model's outputs have other shapes than the model's, so it was not written.")
     worst = torch.stack([torch.zeros(()), *map(_error, outputs, expected)]).max()
     if not worst <= _tolerance(next(network.parameters(), torch.empty(0))):
         raise ValueError(f"The exported model's output differs by {worst:.2g} (relative), so it was not written.")
     return worst.item()
+
+
+def _check_runs(network: nn.Module, call: Example, where: str) -> None:
+    """Or the tracer would take the blame, and log a traceback of its own."""
+    try:
+        call.run(network)
+    except Exception as error:  # the user's forward can raise anything
+        raise ValueError(f"The model does not run {where} {first_line(error)}") from error
 
 
 def _is_batch(tensor: Tensor, call: Example) -> bool:

@@ -90,8 +90,8 @@ def export(
     if suffix == ".onnx":
         require("onnx", "ONNX export")
     network, example = scratch_copy(model), Example.for_model(model, example_inputs, example_kwargs)
-    if not any(True for _ in tensors_in((example.args, example.kwargs))):
-        raise ValueError("example_inputs holds no tensor.")
+    if not any(tensor.numel() for tensor in tensors_in((example.args, example.kwargs))):
+        raise ValueError("example_inputs holds no tensor, or only empty ones.")
     with atomic_write(path) as temporary:
         written = temporary.with_name(temporary.stem + suffix)  # a link may lead to any name
         if int8 and calibration is not None:

@@ -108,3 +108,18 @@ def test_a_mistake_writes_nothing(path, options, cause):
     with pytest.raises(ValueError, match=cause):
         export(Mixed(), IMAGES[:1], path, **options)
     assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    ("example", "cause"),
+    [
+        (torch.ones(2, 5), "does not run on example_inputs"),
+        (torch.ones(4), "does not run at another batch size"),
+        (torch.ones(0, 4), "only empty ones"),
+        (torch.full((2, 4), torch.nan), "own output on the example holds NaN"),
+    ],
+)
+def test_a_bad_example_is_not_blamed_on_the_exporter(example, cause):
+    with pytest.raises(ValueError, match=cause):
+        export(nn.Linear(4, 3), example, "model.pt2")
+    assert not os.listdir()
