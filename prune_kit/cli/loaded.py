@@ -33,7 +33,7 @@ from prune_kit.recipes.classifier import Scored
 from prune_kit.recipes.hub import hub_card, is_hub_model, lasting_name
 from prune_kit.recipes.networks import torchvision_model
 from prune_kit.storage.models import load
-from prune_kit.storage.paths import is_file, is_folder
+from prune_kit.storage.paths import is_file, is_folder, is_local, locate
 from prune_kit.storage.reading import read
 
 _MISFITS = (RuntimeError, AssertionError, ValueError, IndexError)
@@ -236,6 +236,16 @@ def _usable(device: str) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"The device {device!r} can't be used: {error}") from error
+
+
+def check_writable(path: str) -> None:
+    """Before the work, whose result would otherwise be lost."""
+    if is_folder(path):
+        raise IsADirectoryError(f"{path} is a folder; give the name of a file.")
+    if is_local(path):
+        folder = next(parent for parent in Path(locate(path)[1]).resolve().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise OSError(f"{path} can't be written: {folder} is {'read-only' if folder.is_dir() else 'a file'}.")
 
 
 def pick_metric(metrics: Mapping[str, float], name: str | None) -> tuple[str, float]:

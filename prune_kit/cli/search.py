@@ -1,17 +1,17 @@
 """The search command."""
 
+import posixpath
 from json import dumps
 from typing import Any
 
 from torch import nn
 
 import prune_kit
-from prune_kit.cli.loaded import LoadedModel, pick_metric
+from prune_kit.cli.loaded import LoadedModel, check_writable, pick_metric
 from prune_kit.cli.origins import save_with_origin
 from prune_kit.compat.extras import require
 from prune_kit.options import check_count
 from prune_kit.storage.atomic import atomic_write
-from prune_kit.storage.paths import is_file
 from prune_kit.tradeoff.page import search_page
 
 
@@ -41,8 +41,9 @@ def search(
     check_count("calibration_batches", calibration_batches)
     if not loaded.has_loader("train_dataloader"):
         raise ValueError("search needs data to calibrate on. Give --data, such as a folder of photos with no labels.")
-    if is_file(output):
-        raise ValueError(f"--output names a folder, but {output} is a file.")
+    paths = [posixpath.join(output, name) for name in ("pruned.pt", "search.json", "search.html")]
+    for path in paths:
+        check_writable(path)
 
     def evaluate(network: nn.Module) -> float:
         nonlocal metric
@@ -65,7 +66,6 @@ def search(
     )
     found.metric_name = metric if scored and metric else found.metric_name
     print(found)
-    paths = [f"{output.rstrip('/')}/{name}" for name in ("pruned.pt", "search.json", "search.html")]
     save_with_origin(loaded.whole_with(found.model), loaded.specs, paths[0])
     for path, text in zip(paths[1:], (dumps(found.as_json(), indent=2), search_page(found, "Speed against accuracy"))):
         with atomic_write(path) as temporary:

@@ -18,7 +18,7 @@ import prune_kit
 from prune_kit import reporting
 from prune_kit.callbacks import PruningCallback
 from prune_kit.cli.config import Parser, import_callables
-from prune_kit.cli.loaded import LoadedModel, pick_metric
+from prune_kit.cli.loaded import LoadedModel, check_writable, pick_metric
 from prune_kit.cli.origins import save_with_origin
 from prune_kit.cli.search import search
 from prune_kit.compat.extras import require
@@ -224,6 +224,7 @@ def run(verb: str, args: list[str]) -> None:
 def _check_output(path: str, *suffixes: str) -> None:
     if Path(path).suffix not in suffixes:
         raise ValueError(f"The name of the file to write must end in {' or '.join(suffixes)}; got {path}.")
+    check_writable(path)
 
 
 @contextmanager

@@ -196,3 +196,9 @@ def test_search_writes_the_chosen_model_its_figures_and_its_page(command):
     speedup = seconds_by_macs(project.network()) / seconds_by_macs(small)
     assert found["points"][found["chosen"]]["speedup"] == pytest.approx(speedup) and speedup >= 2
     assert found["verdict"] in printed and f"{speedup:.2f}×" in Path("found/search.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("line", ["search {} --output notes/found", "prune {} --keep_macs 0.5 --output notes/a/b.pt"])
+def test_an_output_that_cannot_be_written_is_refused_before_the_work(command, line):
+    Path("notes").touch()
+    assert "notes is a file" in command(line.format(MODULE), fails=True)
