@@ -235,7 +235,8 @@ def _usable(device: str) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"The device {device!r} can't be used: {error}") from error
+        cause = str(error).partition(". ")[0]  # PyTorch goes on to list every backend
+        raise ValueError(f"The device {device!r} can't be used: {cause}") from error
 
 
 def check_writable(path: str) -> None:

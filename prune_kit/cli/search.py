@@ -39,6 +39,7 @@ def search(
     """
     require("plot", "The search's page")
     check_count("calibration_batches", calibration_batches)
+    check_count("val_batches", val_batches or 0, lowest=0)
     if not loaded.has_loader("train_dataloader"):
         raise ValueError("search needs data to calibrate on. Give --data, such as a folder of photos with no labels.")
     paths = [posixpath.join(output, name) for name in ("pruned.pt", "search.json", "search.html")]

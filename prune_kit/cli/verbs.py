@@ -1,6 +1,8 @@
 """The commands that train nothing. Each one's options are its function's keyword arguments."""
 
 import logging
+import os
+import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -109,6 +111,7 @@ def prune(
     _check_output(output, ".pt", ".pth", ".safetensors")
     Options.parse(options)  # before the data is read
     check_count("calibration_batches", calibration_batches, lowest=0)
+    check_count("val_batches", val_batches or 0, lowest=0)
     scored = val_batches != 0 and loaded.has_loader("val_dataloader")
     score_before = score_after = None
     if scored:
@@ -213,7 +216,7 @@ def run(verb: str, args: list[str]) -> None:
     given = parser.parse_args(args).as_dict()
     keywords = {key: given[key] for key in own}
     torch.manual_seed(0)
-    with _quiet_lightning():
+    with _quiet_lightning(), _ending_at_ctrl_c():
         if needs_model:
             keywords["loaded"] = LoadedModel(data=given["data"], **{key: given[key] for key in model_keys})
         if option_names:
@@ -236,3 +239,13 @@ def _quiet_lightning() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def _ending_at_ctrl_c() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if os.environ.get("PRUNE_KIT_DEBUG"):
+            raise
+        raise SystemExit(128 + signal.SIGINT) from None

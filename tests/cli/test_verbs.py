@@ -141,6 +141,8 @@ def test_an_export_that_disagrees_leaves_the_old_file(command, monkeypatch):
         (f"prune {NETWORK} --keep_macs 50", "write 0.5"),
         (f"prune {NETWORK} --keep_mac 0.5", "Did you mean keep_macs"),
         (f"prune {NETWORK} --keep_macs 0.5 --output small.onnx", "must end in .pt"),
+        (f"prune {MODULE} --keep_macs 0.5 --val_batches -1", "val_batches must be"),
+        (f"search {MODULE} --val_batches -1", "val_batches must be"),
         (f"sensitivity {NETWORK}", "needs validation data"),
         (f"sensitivity {MODULE} --metric loss", "Nearest: 'val_loss'"),
         (f"export {NETWORK} --output model.engine", ".onnx or .pt2"),
@@ -202,3 +204,16 @@ def test_search_writes_the_chosen_model_its_figures_and_its_page(command):
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(command, line):
     Path("notes").touch()
     assert "notes is a file" in command(line.format(MODULE), fails=True)
+
+
+def test_a_missing_backend_gets_a_short_message(command):
+    assert len(command(f"inspect {NETWORK} --device xla", fails=True)) < 300
+
+
+def interrupted_network():
+    raise KeyboardInterrupt
+
+
+def test_ctrl_c_ends_a_command_with_no_traceback(command):
+    with pytest.raises((SystemExit, KeyboardInterrupt), match="130"):
+        command("inspect tests.cli.test_verbs.interrupted_network")
