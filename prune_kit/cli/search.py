@@ -1,6 +1,7 @@
 """The search command."""
 
 import posixpath
+import re
 from json import dumps
 from typing import Any
 
@@ -13,6 +14,8 @@ from prune_kit.compat.extras import require
 from prune_kit.options import check_count
 from prune_kit.storage.atomic import atomic_write
 from prune_kit.tradeoff.page import search_page
+
+_LOWER_IS_BETTER = re.compile("loss|error|err(?![a-z])", re.IGNORECASE)  # but not terrain_iou
 
 
 def search(
@@ -49,7 +52,7 @@ def search(
     def evaluate(network: nn.Module) -> float:
         nonlocal metric
         metric, value = pick_metric(loaded.validate(network, val_batches), metric)
-        if "loss" in metric or "err" in metric:
+        if _LOWER_IS_BETTER.search(metric):
             raise ValueError(f"search needs a metric for which higher is better, not {metric}. Name one with --metric.")
         return value
 

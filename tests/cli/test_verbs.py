@@ -217,3 +217,10 @@ def interrupted_network():
 def test_ctrl_c_ends_a_command_with_no_traceback(command):
     with pytest.raises((SystemExit, KeyboardInterrupt), match="130"):
         command("inspect tests.cli.test_verbs.interrupted_network")
+
+
+@pytest.mark.parametrize(("metric", "refused"), [("Loss/val", True), ("top1err", True), ("terrain_iou", False)])
+def test_search_refuses_only_metrics_that_should_fall(command, monkeypatch, metric, refused):
+    monkeypatch.setattr("prune_kit.cli.loaded.LoadedModel.validate", lambda *_: {metric: 0.5})
+    options = "--speedups [2] --round_to 1 --recover 0 --runtime tests.cli.test_verbs.seconds_by_macs"
+    assert metric in command(f"search {MODULE} {options}", fails=refused)
