@@ -35,6 +35,10 @@ def render_comparison(title: str, runs: Mapping[str, Run]) -> str:
         else "None of these runs is dense, so they don't tell what pruning cost. Add the same run at keep_macs=1."
     )
     parts = [f"<p>{escape(verdict)}</p>", table(("", *runs), _rows(runs, control))]
+    if zeroed := [name for name, run in runs.items() if run.summary["granularity"] != "channel"]:
+        parts.append(
+            f"<p>In {escape(', '.join(zeroed))}, the layers keep their shapes: zeros alone make nothing faster.</p>"
+        )
     if _metric_names(runs):
         parts += ["<h2>Metrics by epoch</h2>", image(partial(_figure(runs).savefig, dpi=150), "Metrics by epoch")]
     if notes := [(name, " ".join(lines)) for name, run in runs.items() if (lines := describe_cut(run.summary))]:

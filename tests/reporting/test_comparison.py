@@ -46,3 +46,8 @@ def test_a_run_that_has_not_begun_to_cut_is_no_control():
     assert cells("val_acc", 3) == ["0.5000", "0.9000", "-"]
     page = Page(Path("report.html"))
     assert ODD_NAME in page.text and "b" not in page.tags and "keep_macs=1" in "".join(page.text)
+
+
+def test_zeros_are_not_shown_as_a_gain_in_speed():
+    report({"thin": pruned()[1], "sparse": pruned(granularity="kernel")[1]}, "report.html")
+    assert "In sparse, the layers keep their shapes" in "".join(Page(Path("report.html")).text)
