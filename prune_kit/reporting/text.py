@@ -26,7 +26,7 @@ def costs_of(summary: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
 
 def reason(entry: Mapping[str, Any]) -> str:
     """Why something stays whole, and what would help."""
-    return f"{entry['reason']}. {entry['remedy']}" if entry.get("remedy") else entry["reason"]
+    return f"{entry['reason']}. Remedy: {entry['remedy']}" if entry.get("remedy") else entry["reason"]
 
 
 def describe_cut(summary: Mapping[str, Any]) -> list[str]:

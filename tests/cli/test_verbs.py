@@ -21,7 +21,7 @@ MODULE = "tests.cli.project.Module --data tests.cli.project.Data"
 def test_inspect_shows_groups_protection_and_a_minimum_that_is_reachable(command):
     text = command(f"inspect {NETWORK}")
     assert row(text, "0 ")[:2] == ["1", "32"]
-    assert "output" in row(text, "7 ")
+    assert {"output", "Remedy:"} <= set(row(text, "7 "))
     target, value = row(text, "MACs")[-1].split("=")
     command(f"prune {NETWORK} --{target} {value}")
     assert "out of reach" in command(f"prune {NETWORK} --{target} {float(value) - 0.0001}", fails=True)
