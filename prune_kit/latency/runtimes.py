@@ -28,7 +28,7 @@ Clock = Callable[[], float]  # each call times the model afresh
 
 CALLS, LONG_SECONDS = 3, 0.005
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 80
-PRECISION = 0.005
+PRECISION, ROUGH_PRECISION = 0.005, 0.04
 PATIENCE_SECONDS = 15.0
 
 
@@ -47,7 +47,8 @@ def compare(dense: Clock, narrow: Clock, precise: Callable[[float], bool]) -> Co
         error = np.std(np.clip(ratios / speedup, 0.8, 1.25)) / np.sqrt(len(rounds))
         settled = len(rounds) >= 2 * FEWEST_ROUNDS and error <= PRECISION
         tired = len(rounds) >= MOST_ROUNDS or time.monotonic() - start > PATIENCE_SECONDS
-        if len(rounds) >= FEWEST_ROUNDS and (settled or tired or np.ptp(ratios) == 0 or not precise(speedup)):
+        will_do = error <= ROUGH_PRECISION and not precise(speedup)  # a burst of other work can spoil two of three
+        if len(rounds) >= FEWEST_ROUNDS and (settled or tired or will_do or np.ptp(ratios) == 0):
             return Comparison(speedup, median(wide for wide, _ in rounds))
 
 

@@ -176,3 +176,8 @@ def test_a_slow_spell_of_the_host_does_not_cost_channels(monkeypatch):
     monkeypatch.setattr(probes, "op_seconds", lambda op, _: op().numel() * 1e-8)
     small = prune_kit.prune(model, x, speedup=2)
     assert 1 <= device.exact(model, x) / device.exact(small, x) / 2 <= 1.10
+
+
+def test_a_burst_of_other_work_is_not_taken_for_a_speedup():
+    dense = itertools.chain([5.4, 6.0], itertools.repeat(1.0))
+    assert runtimes.compare(dense.__next__, lambda: 1.0, precise=lambda _: False).speedup == 1
