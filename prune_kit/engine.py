@@ -318,7 +318,8 @@ class Engine:
             raise ValueError(f"criterion={criterion.name!r} needs calibration batches.")
         if not self.can_score() and all(weight.grad is None for weight in self._weights()):
             raise ValueError(
-                f"criterion={criterion.name!r} needs gradients: attach the optimizer and train, or call backward."
+                f"criterion={criterion.name!r} needs gradients, so it serves a training run. In your own loop, attach "
+                "the optimizer and train, or call backward."
             )
         return criterion
 
