@@ -69,12 +69,12 @@ class Batches:
         self.batch_size = max(1, min(2 * FEW_SAMPLES if self.is_slow else LARGEST_BATCH, int(room / self.sample_bytes)))
         self.batch_size -= self.batch_size % 8 if self.batch_size > 8 else 0
         held = _held_out(samples_in(pool), min(max(samples_in(pool) // 32, 1), HELD_OUT_RUN))
-        fitted = (~held).nonzero()[:, 0]
-        fitted = fitted[torch.randperm(len(fitted), generator=torch.Generator().manual_seed(0))]
+        # Both are shuffled, since an estimate may take only the first few.
+        parts = [part.nonzero()[:, 0] for part in (~held, held)]
+        parts = [rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))] for rows in parts]
         fits = sum(tensor.nbytes for tensor in tensors_in((pool.args, pool.kwargs))) <= MOST_BYTES_ON_DEVICE
         self.pool, held_out = (
-            mapped(rows_of(pool, rows), lambda tensor: tensor.to(self.device if fits else "cpu"))
-            for rows in (fitted, held.nonzero()[:, 0])
+            mapped(rows_of(pool, rows), lambda tensor: tensor.to(self.device if fits else "cpu")) for rows in parts
         )
         self.fitted, self.held_out = (_pieces(part, max(1, self.batch_size // 2)) for part in (self.pool, held_out))
 

@@ -35,7 +35,7 @@ def read_calls(source: Iterable[Any], example: Example) -> list[Example]:
             if not tensors:
                 raise ValueError(f"A calibration batch holds no tensor: it is a {type(batch).__name__}.")
             if not all(tensor.isfinite().all() for tensor in tensors):
-                raise ValueError("A calibration batch holds NaN or infinite values. Nothing was pruned.")
+                raise ValueError("A calibration batch holds NaN or infinite values.")
             if samples_in(call):
                 # A copy, since a loader may reuse its buffers.
                 calls.append(mapped(call, lambda tensor: tensor.detach().to("cpu", copy=True)))
@@ -77,8 +77,9 @@ def mapped(call: Example, change: Callable[[Tensor], Tensor]) -> Example:
 
 
 def samples_in(call: Example) -> int:
-    first = next(tensors_in((call.args, call.kwargs)), None)
-    return 0 if first is None else len(first) if first.ndim else 1
+    """Along the first axis of the first tensor that has one."""
+    tensors = list(tensors_in((call.args, call.kwargs)))
+    return next((len(tensor) for tensor in tensors if tensor.ndim), min(len(tensors), 1))
 
 
 def _as_call(batch: Any, example: Example) -> Example:

@@ -14,7 +14,9 @@ from prune_kit import Pruner
 from prune_kit.model.example import Example
 from prune_kit.model.layers import find_layers
 from prune_kit.recovery import layer_calls as taps
+from prune_kit.recovery.batches import Batches
 from prune_kit.recovery.gram import Gram
+from prune_kit.recovery.reading import samples_in
 from prune_kit.recovery.solver import solve
 from tests.engine.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
 
@@ -234,3 +236,13 @@ def test_an_object_as_input_is_copied_and_converted_as_a_tensor_is(device):
     assert example.x is data[0]
     x = data[0].to(device, torch.float64)
     assert relative_error(small(Sample(x)), expected(x)) < 0.5 * relative_error(expected(x), plain(x))
+
+
+def test_a_few_held_out_samples_come_from_throughout_sorted_data():
+    data = torch.arange(1024.0)[:, None]
+    probes = Batches([data], Example((data[:1],)), nn.Linear(1, 2)).probes(32, 32)
+    assert len((probes[0].args[0] // 128).unique()) >= 7
+
+
+def test_a_leading_scalar_is_no_batch():
+    assert samples_in(Example((torch.tensor(0.5), torch.zeros(6, 3)))) == 6
