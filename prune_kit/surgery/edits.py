@@ -72,12 +72,15 @@ class SetAttribute:
     attribute: str
     value: int | Sequence[int]
 
-    def apply(self, model: nn.Module) -> None:
+    def note_dense_value(self, model: nn.Module) -> None:
         own = vars(named_modules(model)[self.name])
         if not isinstance(own.get(self.attribute), int | tuple | list):
             raise ValueError(f"{self.name or 'The model'} has no number called {self.attribute}.")
         own.setdefault(DENSE_ATTRIBUTES, {}).setdefault(self.attribute, own[self.attribute])
-        own[self.attribute] = self.value
+
+    def apply(self, model: nn.Module) -> None:
+        self.note_dense_value(model)
+        vars(named_modules(model)[self.name])[self.attribute] = self.value
 
 
 @dataclass(frozen=True)

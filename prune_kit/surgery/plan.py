@@ -59,6 +59,9 @@ class Plan:
 
     def apply(self, model: nn.Module) -> None:
         tensors = named_tensors(model)
+        for edit in self.edits:
+            if isinstance(edit, SetAttribute):  # first, since PyTorch's own layers follow their tensors' new shapes
+                edit.note_dense_value(model)
         replace_tensors(model, {name: self.edited(name, tensors[name]) for name in self.tensor_edits}, self.groups)
         for edit in self.edits:
             if not isinstance(edit, TensorEdit):
