@@ -14,8 +14,8 @@ from prune_kit.callbacks.averages import Average, find_averages
 from prune_kit.compat.pytorch import own_children, pre_hooks
 from prune_kit.model.copying import device_of, plain_copy
 from prune_kit.model.naming import named_modules, named_tensors, plain_name
-from prune_kit.surgery.edits import DENSE_ATTRIBUTES, Resize, SetAttribute
-from prune_kit.surgery.modules import Removed, ResizeInput
+from prune_kit.surgery.edits import DENSE_ATTRIBUTES, FirstToken, Resize, SetAttribute
+from prune_kit.surgery.modules import Removed, ResizeInput, keep_first_token
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.tensors import laid_out_like, replace_tensors
 
@@ -120,10 +120,11 @@ class Resizer:
                 attributes[edit.attribute] = attributes.get(DENSE_ATTRIBUTES, {}).pop(
                     edit.attribute, attributes[edit.attribute]
                 )
-            elif isinstance(edit, Resize):
+            elif isinstance(edit, Resize | FirstToken):
                 hooks = pre_hooks(modules[edit.name])
-                for key in [key for key, hook in hooks.items() if isinstance(hook, ResizeInput)]:
-                    del hooks[key]
+                for key, hook in list(hooks.items()):
+                    if isinstance(hook, ResizeInput) if isinstance(edit, Resize) else hook is keep_first_token:
+                        del hooks[key]
 
 
 def _put(model: nn.Module, name: str, module: nn.Module) -> None:

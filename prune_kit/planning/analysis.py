@@ -17,6 +17,7 @@ from prune_kit.model.naming import Pattern, tensors_matching
 from prune_kit.planning.blocks import Branch, find_branches
 from prune_kit.planning.channel_analysis import ChannelAnalysis, analyse
 from prune_kit.planning.resolution import Size, find_sizes
+from prune_kit.planning.tokens import find_first_token_modules
 from prune_kit.recovery.batches import rows_of
 from prune_kit.surgery.plan import Plan
 
@@ -58,6 +59,10 @@ class Analysis:
     @cached_property
     def blocks(self) -> tuple[list[Branch], list[Protected]]:
         return find_branches(self.model, self.small_example, self._tape, self.ignored)
+
+    @cached_property
+    def first_token_modules(self) -> list[str]:
+        return find_first_token_modules(self.model, self.small_example, self._tape, self.ignored)
 
     @cached_property
     def resolution(self) -> tuple[dict[Size, Plan], str | None]:

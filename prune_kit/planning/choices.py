@@ -20,16 +20,21 @@ from prune_kit.planning.blocks import Branch, removal
 from prune_kit.planning.channels import ChannelPruning
 from prune_kit.planning.costs import Cost, LinearCost, TensorCost, channel_count, mac_cost, parameter_counts
 from prune_kit.planning.resolution import Size
+from prune_kit.planning.tokens import first_token
 from prune_kit.surgery.edits import Resize
 from prune_kit.surgery.plan import Plan
 
 
 class Choice(NamedTuple):
-    """An image size, the branches that go, by their index, and the units that each group keeps. None is no change."""
+    """An image size, the branches that go, by their index, and the units that each group keeps. None is no change.
+
+    With `first_token`, the last layers skip the tokens that no output reads.
+    """
 
     size: Size | None = None
     branches: tuple[int, ...] = ()
     kept: tuple[int, ...] | None = None
+    first_token: bool = False
 
 
 class Dimensions:
@@ -40,6 +45,8 @@ class Dimensions:
         self.protected: list[Protected] = []
         self.branches: list[Branch] = []
         self.sizes: dict[Size, Plan] = {}
+        self.first_token_modules: list[str] = []
+        is_moot = (target := options.target[0]) in ("keep_params", "sparsity")  # to work on fewer positions
         if "blocks" in options.dimensions:
             found, whole = analysis.blocks
             # A layer that may lose only part of itself must stay.
@@ -47,8 +54,9 @@ class Dimensions:
             self.protected += whole
             if not found and not whole:
                 self.protected.append(Protected("blocks", (), 0, "the model adds no branch to that branch's own input"))
+            if len(options.dimensions) > 1 and not is_moot:  # asked for alone, blocks go whole
+                self.first_token_modules = analysis.first_token_modules
         if "resolution" in options.dimensions:
-            is_moot = (target := options.target[0]) in ("keep_params", "sparsity")
             self.sizes, why = ({}, f"a smaller image does nothing for {target}") if is_moot else analysis.resolution
             self.protected += [Protected("resolution", (), 0, why)] if why else []
         self.widths = self._widths(limits) if options.cuts_widths else None
@@ -81,8 +89,14 @@ class Dimensions:
     def removal(self, choice: Choice) -> Plan:
         return removal(self.branches[index] for index in choice.branches)
 
+    def skipping(self, choice: Choice) -> Plan:
+        """All the work that the choice leaves out: its branches, and the tokens that nothing reads."""
+        removed = self.removal(choice)
+        names = [name for name in self.first_token_modules if not is_within(name, removed.removed)]
+        return removed + first_token(names if choice.first_token else ())
+
     def structure(self, choice: Choice) -> Plan:
-        return self.resizing(choice) + self.removal(choice)
+        return self.resizing(choice) + self.skipping(choice)
 
     def gone_groups(self, choice: Choice) -> np.ndarray:
         """Which groups lie inside the branches that go."""
@@ -95,7 +109,9 @@ class Dimensions:
         return np.where(self.gone_groups(choice), self.widths.graph.sizes, self.widths.steps.minimum)
 
     def smallest(self) -> Choice:
-        choice = Choice(min(self.sizes, default=None), tuple(range(len(self.branches))))
+        choice = Choice(
+            min(self.sizes, default=None), tuple(range(len(self.branches))), None, bool(self.first_token_modules)
+        )
         return choice._replace(kept=tuple(self.narrowest(choice).tolist())) if self.widths else choice
 
 

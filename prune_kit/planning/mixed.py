@@ -17,7 +17,7 @@ from prune_kit.model.layers import Layer, find_layers, pair_sums
 from prune_kit.model.naming import is_within, named_tensors
 from prune_kit.options import Options
 from prune_kit.planning.analysis import Analysis
-from prune_kit.planning.blocks import removal, zero_branches
+from prune_kit.planning.blocks import zero_branches
 from prune_kit.planning.choices import Choice, Counts, Dimensions
 from prune_kit.planning.planner import Planner
 from prune_kit.planning.prices import CountedPrices, Prices, TimedPrices
@@ -132,13 +132,16 @@ class MixedPruning(Strategy):
         return self.dimensions.resizing(self._now)
 
     def plan(self) -> Plan:
-        return self.live_plan() + (self._widths.plan() if self._widths else Plan()) + self.dimensions.removal(self._now)
+        return (
+            self.live_plan() + (self._widths.plan() if self._widths else Plan()) + self.dimensions.skipping(self._now)
+        )
 
     def check_shrink(self, model: nn.Module) -> None:
         if self._widths:
             self._widths.check_shrink(model)
-        gone, example = [self.dimensions.branches[index] for index in self._now.branches], self._analysis.example
-        if gone and (fault := plan_fault(model, removal(gone), partial(zero_branches, branches=gone), example, [])):
+        mask = partial(zero_branches, branches=[self.dimensions.branches[index] for index in self._now.branches])
+        plan = self.dimensions.skipping(self._now)
+        if plan.edits and (fault := plan_fault(model, plan, mask, self._analysis.example, [])):
             raise ShrinkError(fault, "Add that block to `ignore`.")
 
     def totals(self) -> dict[str, Any]:
@@ -167,6 +170,8 @@ class MixedPruning(Strategy):
             {"name": branch.name, "modules": [edit.name for edit in branch.edits], "removed": index in now.branches}
             for index, branch in enumerate(dimensions.branches)
         ]
+        if now.first_token:
+            details["first_token"] = [name for name in dimensions.first_token_modules if not is_within(name, gone)]
         if dimensions.sizes:
             image = list(dimensions.image)
             details["resolution"] = {
@@ -180,23 +185,24 @@ class MixedPruning(Strategy):
         state = self._widths.state_dict() if self._widths else {"groups": {}, "keep": torch.ones(0), "plan": None}
         if self._choice is None:
             return state
-        size, branches, kept = self._choice
+        size, branches, kept, first_token = self._choice
         names = [self.dimensions.branches[index].name for index in branches]
-        return state | {
-            "choice": {"size": size, "blocks": names, "kept": kept, "speedup": self._speedup, "done": self._done}
-        }
+        choice = {"size": size, "blocks": names, "kept": kept, "first_token": first_token}
+        return state | {"choice": choice | {"speedup": self._speedup, "done": self._done}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved, choice = state.get("choice") or {}, None
         if saved:
             known = {branch.name: index for index, branch in enumerate(self.dimensions.branches)}
             lost = [name for name in saved["blocks"] if name not in known]
+            if (first_token := saved.get("first_token", False)) and not self.dimensions.first_token_modules:
+                lost.append("the last layers' tokens")
             if lost or (saved["size"] and saved["size"] not in self.dimensions.sizes):
                 raise ValueError(
                     f"The saved state has cut {', '.join(lost[:5]) or 'the resolution'}, which must now stay whole. "
                     "Use the options, the example and the model that it was saved with."
                 )
-            choice = Choice(saved["size"], tuple(known[name] for name in saved["blocks"]), saved["kept"])
+            choice = Choice(saved["size"], tuple(known[name] for name in saved["blocks"]), saved["kept"], first_token)
         if self._widths:
             self._widths.load_state_dict(state)
         self._choose(choice, saved.get("speedup"))

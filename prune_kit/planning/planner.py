@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from prune_kit.importance.criteria import Criterion
 from prune_kit.importance.inputs import ScoringInputs
 from prune_kit.model.copying import scratch_copy
-from prune_kit.model.naming import named_tensors
+from prune_kit.model.naming import is_within, named_tensors
 from prune_kit.planning.blocks import zero_branches
 from prune_kit.planning.choices import Choice, Dimensions
 from prune_kit.planning.prices import Prices
@@ -56,6 +56,8 @@ class Planner:
         self._prices.check_reach(budget)
         repair, finalists, self.compared = self._repair, list[Candidate](), []
         resized = self.resized(budget) if budget < 1 else None
+        if resized and self._fits(faster := self._free._replace(size=resized.size), budget):
+            resized = faster  # with the same outputs
         with tqdm(desc="Comparing cuts", unit="cut", leave=False, delay=2, disable=None) as progress:
             for choice in self._choices(budget, resized):
                 if all(choice != earlier for earlier, _ in self.compared):
@@ -74,30 +76,37 @@ class Planner:
     def _candidate(self, choice: Choice) -> Candidate:
         return Candidate(choice, self._repair.refitted(self.cut(choice), quickly=self._batches.is_slow))
 
-    def resized(self, budget: float) -> Choice | None:
-        """The largest image that is enough alone."""
-        sizes = list(self._dimensions.sizes)
+    @cached_property
+    def _free(self) -> Choice:
+        """What saves something and changes no output. Every mix starts from it."""
+        choice = Choice(first_token=bool(self._dimensions.first_token_modules))
+        return choice if self._prices.share(choice) < self._prices.share(Choice()) else Choice()
+
+    def resized(self, budget: float, start: Choice | None = None) -> Choice | None:
+        """The largest image that is enough alone, or with `start`."""
+        sizes = [(start or Choice())._replace(size=size) for size in self._dimensions.sizes]
         if not sizes:
             return None
-        guess = sum(math.prod(size) > budget * math.prod(self._dimensions.image) for size in sizes)
-        found = self._first_within(budget, lambda index: Choice(sizes[index]), len(sizes), guess)
-        return None if found is None else Choice(sizes[found])
+        guess = sum(math.prod(size) > budget * math.prod(self._dimensions.image) for size in self._dimensions.sizes)
+        found = self._first_within(budget, sizes.__getitem__, len(sizes), guess)
+        return None if found is None else sizes[found]
 
     def _choices(self, budget: float, resized: Choice | None) -> Iterator[Choice]:
         """Each dimension alone, and mixes in which one stops short and another makes up the rest."""
         if budget >= 1:
             yield Choice()
             return
-        sizes = list(self._dimensions.sizes)
-        anchor = sizes.index(resized.size) if resized and resized.size else len(sizes)
-        larger = [Choice(sizes[anchor - steps]) for steps in LARGER_SIZES if 0 <= anchor - steps < len(sizes)]
-        blocks = self._with_branches(Choice(), budget)
-        yield from filter(None, [resized, blocks, *(self._with_branches(start, budget) for start in larger)])
+        free, enough = self._free, self.resized(budget, self._free)
+        sizes = [free._replace(size=size) for size in self._dimensions.sizes]
+        anchor = sizes.index(enough) if enough else len(sizes)
+        larger = [sizes[anchor - steps] for steps in LARGER_SIZES if 0 <= anchor - steps < len(sizes)]
+        blocks = self._with_branches(free, budget)
+        yield from filter(None, [resized, enough, blocks, *(self._with_branches(start, budget) for start in larger)])
         smallest = self._dimensions.smallest()
         if self._dimensions.widths:
             count = len(blocks.branches) if blocks else len(self._dimensions.branches) + 1
-            fewer = [] if resized else [self._first_branches(Choice(), number) for number in (count - 1, count // 2)]
-            for start in dict.fromkeys([*larger[:1], *fewer, Choice()]):
+            fewer = [] if resized else [self._first_branches(free, number) for number in (count - 1, count // 2)]
+            for start in dict.fromkeys([*larger[:1], *fewer, free]):
                 if not self._fits(start, budget) and self._is_worth_narrowing(start, budget):
                     yield from filter(None, [self._prices.narrowed(start, budget, self._ranked_units[1])])
             if not self.compared:
@@ -147,11 +156,12 @@ class Planner:
     @cached_property
     def _savings(self) -> list[float]:
         """Each branch's share of the dense cost. Branches of a kind are priced together, which noise blurs less."""
-        kinds = defaultdict(list)
-        for index, branch in enumerate(self._dimensions.branches):
+        branches, kinds = self._dimensions.branches, defaultdict(list)
+        for index, branch in enumerate(branches):
             kinds[branch.kind].append(index)
         each = {kind: (1 - self._prices.share(Choice(None, tuple(own)))) / len(own) for kind, own in kinds.items()}
-        return [max(each[branch.kind], 1e-4) for branch in self._dimensions.branches]
+        idle = self._dimensions.skipping(self._free).idle
+        return [max(0 if is_within(branch.name, idle) else each[branch.kind], 1e-4) for branch in branches]
 
     def _rank_branches(self) -> Iterator[int]:
         """Next is the branch that adds the least loss for what it saves, given those that have gone."""

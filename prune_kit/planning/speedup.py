@@ -87,7 +87,7 @@ class WidthSearch:
         probes = probe_widths(self._graph, self._steps)
         if not callable(self._runtime):
             # At another image size, each op's share is about the same, and the trials correct the scale.
-            return self._timer.per_op(probes).without(self._base.removed)
+            return self._timer.per_op(probes).without(self._base.idle)
         # The function's device may be anything, so how this one runs each op says nothing.
         for kept in tqdm(probes[1:], "Timing probes", unit="model", leave=False, disable=None):
             self._time(kept, self._clock(kept), lambda _: False)

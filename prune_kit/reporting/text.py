@@ -36,6 +36,8 @@ def describe_cut(summary: Mapping[str, Any]) -> list[str]:
         lines.append(f"Images are resized inside the model, from {shape(sizes['dense'])} to {shape(sizes['kept'])}.")
     if gone := [block["name"] for block in summary.get("blocks", ()) if block["removed"]]:
         lines.append(f"Removed {len(gone)} of {len(summary['blocks'])} blocks: {', '.join(gone)}.")
+    if modules := summary.get("first_token"):
+        lines.append(f"The outputs need only the first token of {', '.join(modules)}, so the others are skipped.")
     if layers := [layer["name"] for layer in summary.get("unconvertible", ())]:
         listed = ", ".join(layers[:8]) + ", …" * (len(layers) > 8)
         lines.append(f"torch.sparse can't convert {len(layers)} of the 2:4 layers: {listed}.")

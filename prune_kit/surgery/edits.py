@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import forgo_fused_encoder, own_children, pre_hooks
 from prune_kit.model.naming import is_within, named_modules
-from prune_kit.surgery.modules import Removed, ResizeInput
+from prune_kit.surgery.modules import Removed, ResizeInput, keep_first_token
 
 # A module whose attribute was set remembers the first value, so that `save` can tell which were.
 DENSE_ATTRIBUTES = "_unpruned_attributes"
@@ -98,9 +98,7 @@ class Replace:
         for place in [name for name, module in modules.items() if module is original]:  # it may have several names
             parent, _, child = place.rpartition(".")
             own_children(modules[parent])[child] = removed
-            for name, module in modules.items():
-                if is_within(parent, [name]):
-                    forgo_fused_encoder(module)
+            _have_it_called(modules, place)
 
 
 @dataclass(frozen=True)
@@ -120,5 +118,24 @@ class Resize:
             module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
+@dataclass(frozen=True)
+class FirstToken:
+    """Run a module on the first token of its input alone."""
+
+    name: str
+
+    def apply(self, model: nn.Module) -> None:
+        modules = named_modules(model)
+        if keep_first_token not in pre_hooks(modules[self.name]).values():
+            modules[self.name].register_forward_pre_hook(keep_first_token)
+        _have_it_called(modules, self.name)
+
+
+def _have_it_called(modules: Mapping[str, nn.Module], child: str) -> None:
+    for name, module in modules.items():
+        if is_within(child.rpartition(".")[0], [name]):
+            forgo_fused_encoder(module)
+
+
 TensorEdit = Slice | Resample
-Edit = Slice | Resample | SetAttribute | Replace | Resize
+Edit = Slice | Resample | SetAttribute | Replace | Resize | FirstToken

@@ -116,13 +116,13 @@ def _compare(trial: nn.Module, plan: Plan, mask: Mask, example: Example, trainin
     _fill_zeros(named_tensors(trial))
     mask(named_tensors(trial))
     masked = scratch_copy(trial)  # a forward may change a model's state, so each runs once
-    expected, expected_training = _observe(masked, example, plan.removed), training_shapes(masked, training)
+    expected, expected_training = _observe(masked, example, plan.idle), training_shapes(masked, training)
     modules, called = named_modules(trial), list[str]()
     for name in plan.removed:
         modules[name].register_forward_pre_hook(lambda *_, name=name: called.append(name))
     plan.apply(trial)
     try:
-        actual = _observe(trial, example, plan.removed)
+        actual = _observe(trial, example, plan.idle)
         if training_shapes(trial, training) != expected_training:
             return "its outputs in training change shape"
     except Exception as error:  # the user's forward can raise anything
@@ -151,7 +151,7 @@ def _size(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(values.cpu() if values.is_mps else values, dtype=torch.float64)
 
 
-def _observe(model: nn.Module, example: Example, removed: list[str]) -> list[tuple[str, Tensor]]:
+def _observe(model: nn.Module, example: Example, idle: list[str]) -> list[tuple[str, Tensor]]:
     """The outputs, and the size of each layer's result, which shows faults that a weak branch would hide."""
     seen: list[tuple[str, Tensor]] = []
 
@@ -161,7 +161,7 @@ def _observe(model: nn.Module, example: Example, removed: list[str]) -> list[tup
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            if isinstance(module, Conv | nn.Linear) and not is_within(name, removed):
+            if isinstance(module, Conv | nn.Linear) and not is_within(name, idle):
                 hooks.enter_context(module.register_forward_hook(partial(record, name)))
         output = example.run(model)
     # Inside an object, such as a key-value cache, a tensor may lose heads. Those are zeros in the masked model.

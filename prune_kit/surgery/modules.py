@@ -1,4 +1,4 @@
-"""What stands in for a removed module, and the resize. Pickled models name these classes, so they stay here."""
+"""What stands in for a removed module, and the hooks. Pickled models name these, so they stay here."""
 
 from __future__ import annotations
 
@@ -61,6 +61,11 @@ class ResizeInput:
             return images
         size = [(side * new + old // 2) // old for side, old, new in zip(images.shape[2:], self.before, self.after)]
         return resize(images, size)  # with no antialiasing, which is slower and measured less accurate
+
+
+def keep_first_token(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A forward pre-hook. A residual sum then spreads the result over the other tokens, which nothing reads."""
+    return (args[0][:, :1], *args[1:])
 
 
 def dense_keys(model: nn.Module) -> tuple[str, ...]:

@@ -11,11 +11,22 @@ from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import module_metadata, pre_hooks
 from prune_kit.model.naming import named_modules, named_tensors, plain_name
-from prune_kit.surgery.edits import DENSE_ATTRIBUTES, Edit, Replace, Resample, Resize, SetAttribute, Slice, TensorEdit
-from prune_kit.surgery.modules import Removed, ResizeInput
+from prune_kit.surgery.edits import (
+    DENSE_ATTRIBUTES,
+    Edit,
+    FirstToken,
+    Replace,
+    Resample,
+    Resize,
+    SetAttribute,
+    Slice,
+    TensorEdit,
+)
+from prune_kit.surgery.modules import Removed, ResizeInput, keep_first_token
 from prune_kit.surgery.tensors import cut_buffers, laid_out_like, replace_tensors
 
-KINDS = {kind.__name__: kind for kind in (Resample, SetAttribute, Replace, Resize)}
+KINDS = {kind.__name__: kind for kind in (Resample, SetAttribute, Replace, Resize, FirstToken)}
+UNSHAPED = Replace, Resize, FirstToken  # no tensor's shape tells of these
 NOTE, BUFFERS = "_prune_kit_edits", "_prune_kit_buffers"
 
 
@@ -46,6 +57,11 @@ class Plan:
         return [edit.name for edit in self.edits if isinstance(edit, Replace)]
 
     @property
+    def idle(self) -> list[str]:
+        """The modules that go, or that are left with a single token."""
+        return [edit.name for edit in self.edits if isinstance(edit, Replace | FirstToken)]
+
+    @property
     def format_version(self) -> int:
         """The first file format that can hold it."""
         return 1 if all(isinstance(edit, Slice) for edit in self.edits) else 2
@@ -66,7 +82,7 @@ class Plan:
         for edit in self.edits:
             if not isinstance(edit, TensorEdit):
                 edit.apply(model)
-            if isinstance(edit, Replace | Resize) and NOTE not in vars(module := named_modules(model)[edit.name]):
+            if isinstance(edit, UNSHAPED) and NOTE not in vars(module := named_modules(model)[edit.name]):
                 module.register_state_dict_post_hook(note_edits)
                 vars(module)[NOTE] = None  # once is enough
 
@@ -97,13 +113,15 @@ def module_edits(model: nn.Module) -> Plan:
         edits += [SetAttribute(name, key, vars(module)[key]) for key in vars(module).get(DENSE_ATTRIBUTES, ())]
         hooks = [hook for hook in pre_hooks(module).values() if isinstance(hook, ResizeInput)]
         edits += [Resize(name, hook.before, hook.after) for hook in hooks]
+        if keep_first_token in pre_hooks(module).values():
+            edits.append(FirstToken(name))
         if isinstance(module, Removed):
             edits.append(Replace(name, module.result, module.outputs, module.dense_keys))
     return Plan(tuple(edits))
 
 
 def note_edits(module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
-    """A state_dict hook. A resize or a removed module shows in no shape, and the metadata changes no key."""
+    """A state_dict hook. The metadata can hold the edits that show in no shape, and changes no key."""
     metadata[NOTE] = module_edits(module).state_dict().get("edits", [])
     saved = {plain_name(key.removeprefix(prefix)) for key in state if key.startswith(prefix)}
     metadata[BUFFERS] = cut_buffers(module, saved)

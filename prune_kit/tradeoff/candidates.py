@@ -41,7 +41,7 @@ class Candidates:
     def pruned(self, speedup: float) -> tuple[nn.Module, float, str]:
         """The model, its measured speed-up, and what was cut."""
         choice, repaired = self._planner.best(1 / speedup)
-        if choice == Choice(choice.size):
+        if not (choice.branches or choice.kept):
             repaired.cut.resizing.apply(alone := plain_copy(self._repair.batches.reference))
             if same_weights(repaired.model, alone):  # new norm statistics would only make it look like another model
                 return self._built(choice, {})
@@ -67,5 +67,7 @@ class Candidates:
             dimensions.widths.check_shrink(model)
             dimensions.widths.plan().apply(model)
             parts.append(f"{dimensions.widths.totals()['sparsity']:.0%} of the channels removed")
-        dimensions.removal(choice).apply(model)
+        if choice.first_token:
+            parts.append("last layers on the first token")
+        dimensions.skipping(choice).apply(model)
         return model, 1 / self._prices.share(choice), ", ".join(parts)

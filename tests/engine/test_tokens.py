@@ -1,0 +1,141 @@
+"""The last layers of a transformer that is read through its class token."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from prune_kit import Pruner, export, load, prune, save, search
+from prune_kit.reporting.text import describe_cut
+from tests.engine.helpers import macs, parameters, relative_error
+from tests.engine.test_blocks import TINY, first, hugging_face_vit, images, timm_vit, torchvision_vit
+
+pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
+MIX = {"dimensions": ["channels", "blocks"], "recover": 0}
+
+
+def tokens(count):
+    return torch.randn(count, 6, 16)
+
+
+class Pooled(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 64, batch_first=True), 2)
+        self.pool, self.head = pool, nn.Linear(16, 5)
+
+    def forward(self, x):
+        return self.head(self.pool(self, self.encoder(x)))
+
+
+def class_token(_, x):
+    return x[:, 0]
+
+
+MODELS = {
+    "timm": (timm_vit, images),
+    "torchvision": (torchvision_vit, images),
+    "hugging face": (hugging_face_vit, images),
+    "bert": (
+        lambda: transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=50, **TINY)),
+        lambda count: torch.randint(50, (count, 6)),
+    ),
+    "encoder": (lambda: Pooled(class_token), tokens),
+}
+
+
+def stepped(model, data, **options):
+    pruner = Pruner(model.eval(), data(2), **{"keep_macs": 0.9} | MIX | options)
+    pruner.step(1.0, calibration=[data(16)])
+    return pruner
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_skipping_unread_tokens_meets_a_target_with_no_loss(name, tmp_path):
+    build, data = MODELS[name]
+    dense, fresh = build().eval(), data(3)
+    pruner = stepped(copy.deepcopy(dense), data)
+    small, summary = pruner.shrink(), pruner.summary()
+    assert parameters(small) == parameters(dense) and "only the first token" in " ".join(describe_cut(summary))
+    assert summary["macs"]["kept"] <= 0.9 * summary["macs"]["dense"]
+    saved = macs(dense.train(), fresh[:2]) - macs(small.train(), fresh[:2])
+    assert saved == summary["macs"]["dense"] - summary["macs"]["kept"]
+    first(small(fresh)).sum().backward()
+
+    save(small, tmp_path / "small.pt")
+    torch.save(small.state_dict(), tmp_path / "bare.pt")
+    copies = [load(build(), tmp_path / file) for file in ("small.pt", "bare.pt")]
+    for model in (small, *copies, copy.deepcopy(small)):
+        assert macs(model.train(), fresh) == macs(small.train(), fresh)
+        assert relative_error(first(model.eval()(fresh)), first(dense.eval()(fresh))) < 1e-5
+
+
+def last_of_the_largest(_, x):
+    return x[torch.arange(len(x)), (x[:, :, 0] > 1e6).int().argmax(1)]  # the first, on any usual input
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda _, x: x.mean(1),
+        lambda _, x: x[:, -1],
+        lambda _, x: x[:, 0] + 0 * x[:, 1],
+        lambda model, x: x.mean(1) if model.training else x[:, 0],
+        last_of_the_largest,
+    ],
+)
+def test_a_model_that_may_read_other_tokens_keeps_them(pool):
+    assert "first_token" not in stepped(Pooled(pool), tokens).summary()
+
+
+def test_a_tiny_layer_scale_does_not_hide_the_attention():
+    modules = stepped(timm_vit(init_values=1e-9), images).summary()["first_token"]
+    assert {"blocks.1.attn.proj", "blocks.1.mlp"} <= set(modules)
+    assert not any(name.startswith("blocks.0") or name.endswith(("qkv", "attn", "norm1")) for name in modules)
+
+
+@pytest.mark.parametrize("options", [{"dimensions": ["channels", "heads"]}, {"dimensions": "blocks"}])
+def test_it_is_only_for_mixes_with_blocks(options):
+    pruner = stepped(timm_vit(), images, **options)
+    assert "first_token" not in pruner.summary() and parameters(pruner.shrink()) < parameters(timm_vit())
+
+
+def test_ignored_modules_see_every_token():
+    modules = stepped(timm_vit(), images, ignore=["blocks.1.attn.proj"]).summary()["first_token"]
+    assert "blocks.1.mlp" in modules and "blocks.1.attn.proj" not in modules
+
+
+@pytest.mark.parametrize("keep", [0.6, 0.3, 0.1])
+def test_a_mix_is_counted_truly_equals_the_masked_model_and_resumes(keep):
+    dense, fresh = timm_vit().eval(), images(2)
+    pruner = stepped(masked := copy.deepcopy(dense), images, keep_macs=keep, dimensions="all", recover=3)
+    small = pruner.shrink()
+    assert macs(small, fresh) == pruner.summary()["macs"]["kept"] <= keep * macs(dense, fresh)
+    assert pruner.summary()["first_token"] and relative_error(small(fresh), masked(fresh)) < 1e-5
+    resumed = Pruner(dense, images(2), keep_macs=keep, dimensions="all")
+    resumed.load_state_dict(pruner.state_dict())
+    assert resumed.summary()["first_token"] == pruner.summary()["first_token"]
+
+
+def test_the_result_pickles_compiles_exports_and_is_pruned_again(tmp_path):
+    small, fresh = stepped(timm_vit(), images).shrink(), images(3)
+    export(small, images(2), tmp_path / "small.pt2")
+    exported, compiled = (
+        torch.export.load(tmp_path / "small.pt2"),
+        torch.compile(small, backend="eager", fullgraph=True),
+    )
+    for model in (pickle.loads(pickle.dumps(small)), exported.module(), compiled):
+        assert relative_error(model(fresh), small(fresh)) < 1e-5
+    smaller = prune(small, images(2), [images(16)], keep_macs=0.7, **MIX)
+    assert macs(smaller, fresh) <= 0.7 * macs(small, fresh)
+
+
+def test_a_search_shows_it_beside_the_plain_resize():
+    dense = timm_vit().eval()
+    found = search(dense, images(2), [images(16)], speedups=[1.1], runtime=lambda *call: macs(*call) / 1e9, recover=0)
+    cuts = {point.kind: point for point in found.points}
+    assert "first token" in cuts["pruned"].cut and cuts["pruned"].metric == 1
+    assert "first token" not in cuts["resize alone"].cut
