@@ -16,6 +16,7 @@ from prune_kit.compat.patching import replaced
 from prune_kit.compat.pytorch import own_children
 from prune_kit.model.copying import device_of, map_tensors, scratch_copy
 from prune_kit.model.naming import named_modules
+from prune_kit.model.nested import Array
 
 _SILENCED = (
     *("log", "log_dict", "print", "clip_gradients"),
@@ -82,7 +83,7 @@ def _read_only(trainer: Trainer, moment: Moment) -> _StandIn:
 
 def copied(batch: Any) -> Any:
     """A step may write to its batch or pop from it, and a loader may reuse its buffers."""
-    return map_tensors(Tensor.clone, batch)
+    return map_tensors(lambda array: array.clone() if isinstance(array, Tensor) else array.copy(), batch, Array)
 
 
 def transferred(trainer: Trainer, batch: Any) -> Any:

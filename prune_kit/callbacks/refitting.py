@@ -15,10 +15,11 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from prune_kit.callbacks.dry_run import Moment, Step
+from prune_kit.compat.pytorch import tree_leaves
 from prune_kit.model.copying import map_tensors, plain_copy
 from prune_kit.model.example import Example
 from prune_kit.model.modes import enter_training, full_precision
-from prune_kit.model.nested import tensors_in
+from prune_kit.model.nested import Array, instances_in, parts_of
 from prune_kit.recovery.batches import MOST_BYTES_ON_DEVICE
 
 WANTED_SAMPLES = 2048
@@ -28,16 +29,42 @@ LEARNT = 1.1
 ROWS_COMPARED = 128
 
 
-def _largest(batch: Any) -> Tensor | None:
+def _size(array: Array | None) -> int:
+    return 0 if array is None else math.prod(array.shape)
+
+
+def _largest(batch: Any) -> Any:
     """The input or the target, wherever a batch keeps its ids and other small things."""
-    return max((tensor for tensor in tensors_in(batch) if tensor.ndim), key=torch.numel, default=None)
+    return max((array for array in instances_in(batch, Array) if array.ndim), key=_size, default=None)
+
+
+def _samples(trainer: Trainer, batch: Any) -> Array | list[Array]:
+    """The largest field of a batch: an array of all samples, or a list with an array for each.
+
+    A list of like arrays may also be views, or inputs and targets. The loader and the other fields tell which.
+    """
+    sizes = {getattr(loader, "batch_size", None) for loader in tree_leaves(trainer.train_dataloader)}
+    if (largest := _largest(batch)) is None:
+        return []
+    while batch is not largest:
+        parts = list(parts_of(batch))
+        fields = [_largest(part) for part in parts]
+        kinds = {None if field is None else (field.ndim, field.dtype) for field in fields}
+        if isinstance(batch, list | tuple) and len(kinds) == 1:
+            listed, stacked = ((len(each) in sizes, len(each)) for each in (fields, largest))
+            if listed > stacked or (listed == stacked and len(fields) > 2):  # a pair of batches, or three RGB images
+                return fields
+        batch = next(part for part, field in zip(parts, fields) if field is largest)
+        others = [part for part in parts if part is not batch]
+        sizes |= {len(part) for part in others if isinstance(part, list | tuple | Array) and getattr(part, "ndim", 1)}
+    return largest
 
 
 def batches_to_refit_on(trainer: Trainer, batch: Any) -> int:
-    if (inputs := _largest(batch)) is None or not inputs.numel():
+    if not (count := len(_samples(trainer, batch))):
         return 1
-    fitting = MOST_BYTES_ON_DEVICE // sum(tensor.nbytes for tensor in tensors_in(batch))
-    return max(int(min(math.ceil(WANTED_SAMPLES / len(inputs)), fitting, trainer.num_training_batches)), 1)
+    fitting = MOST_BYTES_ON_DEVICE // max(sum(array.nbytes for array in instances_in(batch, Array)), 1)
+    return max(int(min(math.ceil(WANTED_SAMPLES / count), fitting, trainer.num_training_batches)), 1)
 
 
 @torch.no_grad()
@@ -57,13 +84,18 @@ def have_learnt(weights: Iterable[Tensor]) -> bool:
 
 def knows_its_task(trainer: Trainer, batch: Any, moment: Moment) -> bool:
     """Such a model has a much higher loss when each input meets another's target."""
-    largest = _largest(batch)
+    samples = _samples(trainer, batch)
     copy = plain_copy(trainer.lightning_module)
     enter_training(copy)
 
     def loss(shift: int) -> float:
-        samples = map_tensors(lambda tensor: tensor.roll(shift, 0) if tensor is largest else tensor.clone(), batch)
-        returned, *manual = Example((samples,), call=Step(trainer, "", [moment])).run(copy)
+        order = [place - shift for place in range(len(samples))]
+        if isinstance(samples, list):
+            moved = {id(sample): samples[place] for sample, place in zip(samples, order)}
+        else:
+            moved = {id(samples): samples[order]}
+        shifted = map_tensors(lambda array: moved.get(id(array), array), batch, Array)
+        returned, *manual = Example((shifted,), call=Step(trainer, "", [moment])).run(copy)
         return float(sum(manual) if manual else returned["loss"] if isinstance(returned, Mapping) else returned)
 
     try:

@@ -15,7 +15,7 @@ from prune_kit.compat.fsdp import gather_into
 from prune_kit.compat.pytorch import own_children, tree_map_only, uncompiled_function, uncompiled_module
 from prune_kit.model.closures import Closures
 from prune_kit.model.contents import Contents
-from prune_kit.model.nested import tensors_in
+from prune_kit.model.nested import instances_in
 
 Model = TypeVar("Model", bound=nn.Module)
 _POINTERS = (weakref.ref, BuiltinMethodType, MethodWrapperType)
@@ -73,13 +73,13 @@ def scratch_copy(model: Model, substitutes: Mapping[int, Any] | None = None) -> 
     return duplicate
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], batch: Any) -> Any:
-    """A copy of a batch of any kind, such as a dataclass, with each tensor changed."""
+def map_tensors(change: Callable[[Any], Any], batch: Any, kind: Any = Tensor) -> Any:
+    """A copy of a batch of any form, such as a dataclass, with each tensor, or each instance of `kind`, changed."""
 
     def changed(part: Any) -> Any:
-        if isinstance(part, Tensor):
+        if isinstance(part, kind):
             return change(part)
-        if not (memo := {id(tensor): change(tensor) for tensor in tensors_in(part)}):
+        if not (memo := {id(tensor): change(tensor) for tensor in instances_in(part, kind)}):
             return part
         return copy.deepcopy(part, memo | {id(value): value for value in Contents(part, memo).shared})
 

@@ -6,27 +6,36 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
+
+Array = Tensor | np.ndarray
+
+
+def parts_of(value: Any) -> Iterable[Any]:
+    """What a container, a dataclass or a plain object holds."""
+    if isinstance(value, nn.Module | type):
+        return ()
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple):
+        return value
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return getattr(value, "__dict__", {}).values()
+
+
+def instances_in(value: Any, kind: Any, depth: int = 8) -> Iterator[Any]:
+    if isinstance(value, kind):
+        yield value
+    elif depth:
+        for part in parts_of(value):
+            yield from instances_in(part, kind, depth - 1)
 
 
 def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
     """Every tensor in nested containers, dataclasses and plain objects."""
-    if isinstance(value, Tensor):
-        yield value
-        return
-    if depth == 0 or isinstance(value, nn.Module | type):
-        return
-    parts: Iterable[Any]
-    if isinstance(value, Mapping):
-        parts = value.values()
-    elif isinstance(value, list | tuple):
-        parts = value
-    elif dataclasses.is_dataclass(value):
-        parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    else:
-        parts = getattr(value, "__dict__", {}).values()
-    for part in parts:
-        yield from tensors_in(part, depth - 1)
+    return instances_in(value, Tensor, depth)
 
 
 def logits_of(output: Any) -> Tensor:

@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import functools
+import math
+import types
 
 import pytest
 import torch
@@ -10,10 +12,10 @@ import torchvision
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
 
-from prune_kit.callbacks import PruningCallback
+from prune_kit.callbacks import PruningCallback, refitting
 from prune_kit.callbacks.refitting import have_learnt
 from prune_kit.engine import Engine
-from tests.callbacks.helpers import Module, Watch, fit, loader, samples, share_of_macs
+from tests.callbacks.helpers import Module, Network, Watch, fit, loader, samples, share_of_macs
 from tests.callbacks.test_masks import Manual
 from tests.engine.helpers import relative_error, same_state
 
@@ -190,3 +192,85 @@ def test_a_step_may_consume_its_batch():
     events(plain := trained(), max_epochs=1)
     assert events(consuming := trained(Consuming), data=loader(collate_fn=collate), max_epochs=1) == [0]
     assert same_state(consuming, plain.state_dict())
+
+
+def stacked(images):
+    return torch.stack([torch.as_tensor(image) for image in images])
+
+
+FORMS = {  # how to pack a batch, and to unpack it
+    "numpy": (lambda x, y: (x.numpy(), y.numpy()), lambda batch: batch),
+    "numpy_in_an_object": (
+        lambda x, y: Batch(None, y.tolist(), x.numpy()),
+        lambda batch: (batch.images, batch.labels),
+    ),
+    "list": (lambda x, y: (list(x), y), lambda batch: batch),
+    "list_of_numpy": (lambda x, y: (list(x.numpy()), y.tolist()), lambda batch: batch),
+    "detection": (
+        lambda x, y: (tuple(x), tuple({"label": label} for label in y)),
+        lambda batch: (batch[0], [target["label"] for target in batch[1]]),
+    ),
+    "pairs": (lambda x, y: list(zip(x, y.tolist())), lambda batch: zip(*batch)),
+    "two_views": (lambda x, y: ([x, x.clone()], y), lambda batch: (batch[0][0], batch[1])),
+    "like_targets": (
+        lambda x, y: [x, torch.zeros_like(x) + y[:, None, None, None]],
+        lambda b: (b[0], b[1][:, 0, 0, 0]),
+    ),
+}
+
+
+def in_form(name, size=8):
+    """A trained module, and its data."""
+    pack, unpack = FORMS[name]
+
+    class Unpacking(Module):
+        def training_step(self, batch):
+            images, labels = unpack(batch)
+            return super().training_step((stacked(images), stacked(labels).long()))
+
+    def collate(rows):
+        return pack(*torch.utils.data.default_collate(rows))
+
+    return trained(Unpacking), DataLoader(loader().dataset, size, collate_fn=collate)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_samples_are_found_in_arrays_and_in_lists(form, monkeypatch):
+    monkeypatch.setattr(refitting, "WANTED_SAMPLES", 16)
+    events(plain := trained(), max_epochs=1)
+    module, data = in_form(form)
+    assert events(module, data=data, max_epochs=1) == [0]
+    assert same_state(module, plain.state_dict())
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8])  # as many as the views, and as the channels
+@pytest.mark.parametrize("form", FORMS)
+def test_samples_are_counted_at_any_batch_size(form, size):
+    data = in_form(form, size)[1]
+    for source in [data] if size < 8 and form in ("pairs", "like_targets") else [data, iter(data)]:
+        trainer = types.SimpleNamespace(train_dataloader=source, num_training_batches=math.inf)
+        assert refitting.batches_to_refit_on(trainer, next(iter(data))) == math.ceil(2048 / size)
+
+
+def test_a_step_may_write_to_its_arrays():
+    class Halving(Module):
+        def training_step(self, batch):
+            return super().training_step((torch.from_numpy(batch[0]).div_(2), batch[1]))
+
+    def collate(rows):
+        images, labels = torch.utils.data.default_collate(rows)
+        return 2 * images.numpy(), labels
+
+    events(plain := trained(), max_epochs=1)
+    assert events(module := trained(Halving), data=loader(collate_fn=collate), max_epochs=1) == [0]
+    assert same_state(module, plain.state_dict())
+
+
+def test_a_network_that_takes_a_list_of_images_is_refitted():
+    class Stacking(Network):
+        def forward(self, images):
+            return super().forward(stacked(images))
+
+    module = Module()
+    module.network = Stacking()
+    assert events(trained(lambda: module), data=in_form("list")[1], max_epochs=1) == [0]
