@@ -18,6 +18,7 @@ from prune_kit.cli.origins import (
     CLASSIFIER,
     DEFAULTS,
     Spec,
+    instantiate,
     no_builtin_model,
     parse_section,
     recorded_specs,
@@ -158,13 +159,20 @@ class _SavePruned(Callback):
         self._pruning, self._specs = pruning, specs
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if trainer.fast_dev_run or not hasattr(self._pruning, "pruner"):  # type: ignore[attr-defined]
+        trained, source = hasattr(self._pruning, "pruner"), trainer.ckpt_path
+        if trainer.fast_dev_run or not (trained or source):  # type: ignore[attr-defined]
             return
         # Every rank takes part in these: the folder is broadcast, and sharded weights are gathered.
         path = os.path.join(trainer.log_dir or trainer.default_root_dir, "pruned.pt")
-        network = named_modules(pl_module)[self._pruning.state_dict()["module"]]
-        module = plain_copy(pl_module, {id(network): self._pruning.pruner.shrink()})
-        if trainer.is_global_zero:
+        state, module = self._pruning.state_dict(), None
+        if trained:
+            network = named_modules(pl_module)[state["module"]]
+            module = plain_copy(pl_module, {id(network): self._pruning.pruner.shrink()})
+        elif trainer.is_global_zero and source and (spec := self._specs["model"]):
+            print(f"No step ran after {source}, so it was not pruned further. To go on, raise --trainer.max_epochs.")
+            if "pruner" in state:  # the live module may have had some of the edits, so a new one takes them all
+                module = load(instantiate(LightningModule, spec), source)
+        if trainer.is_global_zero and module is not None:
             save_with_origin(module, self._specs, path)
             print(f"Wrote {path}")
 

@@ -54,6 +54,12 @@ class Data(LightningDataModule):
         return self.train_dataloader()
 
 
+class LargeImages(Data):
+    def train_dataloader(self):
+        images, labels = samples()
+        return DataLoader(TensorDataset(F.interpolate(images, 32), labels), 16)
+
+
 class ModuleWithData(Module):
     def train_dataloader(self):
         return Data().train_dataloader()

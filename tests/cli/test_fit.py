@@ -97,6 +97,27 @@ def test_resuming_needs_the_runs_target(command):
     assert torch.load(next(Path("lightning_logs/version_1").rglob("*.ckpt")))["global_step"] == 12
 
 
+@pytest.mark.parametrize(
+    "options", ["keep_macs 0.5", "shrink_at_target true", "module net", "granularity 2:4", "dimensions resolution"]
+)
+def test_resuming_a_finished_run_writes_its_model_again(command, options):
+    data = "--data tests.cli.project.LargeImages" * ("resolution" in options)
+    command(f"fit {OWN} {data} --pruning.{options} --trainer.max_epochs 2")
+    printed = command(f"fit --config {RUN}/config.yaml --ckpt_path {next(RUN.rglob('*.ckpt'))}")
+    first, second = (torch.load(path) for path in sorted(Path().rglob("pruned.pt")))
+    torch.testing.assert_close(first.pop("state_dict"), second.pop("state_dict"), atol=0, rtol=0)
+    assert first == second
+    assert "not pruned further" in printed
+
+
+def test_a_finished_dense_run_is_not_passed_off_as_pruned(command):
+    command(f"fit {OWN} --pruning.keep_macs 1 --trainer.max_epochs 1")
+    torch.save(torch.load(next(RUN.rglob("*.ckpt"))) | {"callbacks": {}}, "dense.ckpt")
+    printed = command(f"fit {OWN} --pruning.keep_macs 0.5 --trainer.max_epochs 1 --ckpt_path dense.ckpt")
+    assert "raise --trainer.max_epochs" in printed
+    assert list(Path().rglob("pruned.pt")) == [RUN / "pruned.pt"]
+
+
 def test_fit_fine_tunes_what_prune_wrote(command):
     command("prune tests.cli.project.Module --input_shape [1,4,6,6] --keep_macs 0.4")
     command(f"fit {OWN} --ckpt_path pruned.pt --pruning.keep_macs 1")
