@@ -18,6 +18,7 @@ from prune_kit.compat.collectives import alone
 from prune_kit.engine import Engine
 from prune_kit.model.errors import first_line
 from prune_kit.reporting.figures import make_figures
+from prune_kit.reporting.metrics import should_rise
 from prune_kit.reporting.table import format_table, macs_per_sample, measure
 from prune_kit.reporting.text import columns, describe_cut
 
@@ -93,7 +94,7 @@ def _scores(trainer: Trainer, scores: Mapping[str, Mapping[str, Any]], cuts: boo
                 (label, str(scores[key]["epoch"]), f"{values[key]:.4f}") if key in values else (label, "-", "-")
             )
     change = values["end"] - values.get("control", math.nan)
-    lower_is_better = modes[name] == "min" if name in modes else "loss" in name or "err" in name
+    lower_is_better = modes[name] == "min" if name in modes else should_rise(name) is False
     # A model that this run improved on was not fully trained.
     if change >= 0 if lower_is_better else change <= 0:
         verdict = f"Change against the trained model that this run began with: {change:+.4f}."

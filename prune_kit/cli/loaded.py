@@ -1,7 +1,7 @@
 """The model that a command works on, with its example input and its data."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from prune_kit.cli.config import CONFIGS, import_path, load_file
 from prune_kit.cli.origins import (
@@ -24,6 +25,7 @@ from prune_kit.cli.origins import (
     recorded_specs,
 )
 from prune_kit.cli.pairing import fit_to_data
+from prune_kit.compat.patching import wrapped
 from prune_kit.model.copying import plain_copy
 from prune_kit.model.example import Example
 from prune_kit.model.naming import named_modules, nearest
@@ -98,6 +100,7 @@ class LoadedModel:
             raise ValueError(f"The model has no submodule {module!r}. Nearest: {nearest(module, modules)}.")
         self.network = modules[module or ""]
         self.example = self._find_example(input_shape)
+        self.rising: dict[str, bool | None] = {}  # whether higher is better, as each logged torchmetrics object says
 
     @cached_property
     def data(self) -> LightningDataModule | None:
@@ -181,9 +184,20 @@ class LoadedModel:
         )
         try:
             scored = whole if isinstance(whole, LightningModule) else Scored(whole)
-            return trainer.validate(scored, datamodule=self.data, verbose=False)[0]
+            with wrapped(scored, "log", self._log):
+                return trainer.validate(scored, datamodule=self.data, verbose=False)[0]
         finally:
             whole.to(self.device)  # the Trainer leaves it on the CPU
+
+    def _log(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(value, Metric):
+            self.rising[name] = value.higher_is_better
+        log(name, value, *args, **kwargs)
+
+    def why_unscored(self, batches: int | None) -> str | None:
+        if batches == 0:
+            return "--val_batches 0 leaves validation out"
+        return None if self.has_loader("val_dataloader") else "there is no validation data with labels"
 
 
 def _is_weights_file(name: str) -> bool:

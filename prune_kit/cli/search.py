@@ -1,7 +1,6 @@
 """The search command."""
 
 import posixpath
-import re
 from json import dumps
 from typing import Any
 
@@ -12,10 +11,11 @@ from prune_kit.cli.loaded import LoadedModel, check_writable, pick_metric
 from prune_kit.cli.origins import save_with_origin
 from prune_kit.compat.extras import require
 from prune_kit.options import check_count
+from prune_kit.reporting.metrics import should_rise
 from prune_kit.storage.atomic import atomic_write
 from prune_kit.tradeoff.page import search_page
 
-_LOWER_IS_BETTER = re.compile("loss|error|err(?![a-z])", re.IGNORECASE)  # but not terrain_iou
+_TRIAL_BATCHES = 2  # as in Lightning's sanity check
 
 
 def search(
@@ -27,17 +27,19 @@ def search(
     output: str = "search",
     calibration_batches: int = 16,
     metric: str | None = None,
+    higher_is_better: bool | None = None,
     val_batches: int | None = None,
 ) -> None:
     """Find the fastest model that loses no more than you can spare.
 
     Args:
-        max_drop: How far the metric may fall, in its own units: 0.01 is one point of accuracy.
+        max_drop: How far the metric may worsen, in its own units: 0.01 is one point of accuracy.
         speedups: The speed-ups to try, such as '[1.5,2]'. By default they are chosen by max_drop.
         output: The folder for pruned.pt, search.json and search.html.
         calibration_batches: How many training batches to calibrate on.
-        metric: The logged metric, higher being better. By default, the first that validation logs. Data with no labels
-            gives agreement with the dense model.
+        metric: The logged metric. By default, the first that validation logs. Data with no labels gives agreement with
+            the dense model.
+        higher_is_better: Which way the metric is better. By default, what its torchmetrics object or its name says.
         val_batches: How many validation batches to score on, or 0 for agreement. By default, all.
     """
     require("plot", "The search's page")
@@ -49,29 +51,44 @@ def search(
     for path in paths:
         check_writable(path)
 
+    sign = 1
+    if not (cause := loaded.why_unscored(val_batches)):
+        metric, _ = pick_metric(loaded.validate(loaded.network, _TRIAL_BATCHES), metric)
+        sign = _sign(metric, higher_is_better, loaded)
+    elif metric or higher_is_better is not None:
+        flag = "--metric" if metric else "--higher_is_better"
+        raise ValueError(f"{flag} can't be used, since {cause}. Without it, search goes by agreement.")
+
     def evaluate(network: nn.Module) -> float:
-        nonlocal metric
-        metric, value = pick_metric(loaded.validate(network, val_batches), metric)
-        if _LOWER_IS_BETTER.search(metric):
-            raise ValueError(f"search needs a metric for which higher is better, not {metric}. Name one with --metric.")
-        return value
+        return sign * pick_metric(loaded.validate(network, val_batches), metric)[1]
 
     loaded.note_if_untrained()
-    scored = val_batches != 0 and loaded.has_loader("val_dataloader")
     batches = loaded.training_batches(calibration_batches)
     found = prune_kit.search(
         loaded.network,
         loaded.example,
         batches,
-        evaluate=evaluate if scored else None,
+        evaluate=evaluate if metric else None,
         max_drop=max_drop,
         speedups=speedups,
         **options,
     )
-    found.metric_name = metric if scored and metric else found.metric_name
+    if metric:
+        found.metric_name = metric if sign > 0 else f"-{metric}"
     print(found)
     save_with_origin(loaded.whole_with(found.model), loaded.specs, paths[0])
     for path, text in zip(paths[1:], (dumps(found.as_json(), indent=2), search_page(found, "Speed against accuracy"))):
         with atomic_write(path) as temporary:
             temporary.write_text(text, encoding="utf-8")
     print(f"Wrote {', '.join(paths)}")
+
+
+def _sign(metric: str, given: bool | None, loaded: LoadedModel) -> int:
+    """The search wants a number that should rise."""
+    for rises in (given, loaded.rising.get(metric.partition("/dataloader_idx_")[0]), should_rise(metric)):
+        if rises is not None:
+            return 1 if rises else -1
+    raise ValueError(
+        f"search can't tell whether {metric} should rise or fall. Set --higher_is_better to true or false, "
+        "or name another metric with --metric."
+    )

@@ -112,7 +112,9 @@ def prune(
     Options.parse(options)  # before the data is read
     check_count("calibration_batches", calibration_batches, lowest=0)
     check_count("val_batches", val_batches or 0, lowest=0)
-    scored = val_batches != 0 and loaded.has_loader("val_dataloader")
+    scored = not (cause := loaded.why_unscored(val_batches))
+    if metric and cause:
+        warnings.warn(f"{metric} is not shown, since {cause}.", stacklevel=1)
     score_before = score_after = None
     if scored:
         metric, score_before = pick_metric(loaded.validate(loaded.network, val_batches), metric)

@@ -28,14 +28,18 @@ def test_the_metric_is_shown_around_the_cut_and_no_change_is_claimed(capsys):
     assert "keep_macs=1" in text
 
 
-@pytest.mark.parametrize("build", [trained, Module])
-def test_a_change_is_shown_against_a_model_that_came_trained(build, capsys):
-    module = build()
+@pytest.mark.parametrize(("build", "name"), [(trained, "val_loss"), (trained, "val_nll"), (Module, "val_loss")])
+def test_a_change_is_shown_against_a_model_that_came_trained(build, name, capsys):
+    class Named(Module):
+        def validation_step(self, batch):
+            self.log(name, self.training_step(batch))
+
+    module = trained(Named) if build is trained else Named()
     module.make_optimizer = lambda weights: torch.optim.SGD(weights, 0.0)
     trainer = trainer_with(PruningCallback(keep_macs=0.1, criterion="l1"), max_epochs=1)
-    before = trainer.validate(module, loader(), verbose=False)[0]["val_loss"]
+    before = trainer.validate(module, loader(), verbose=False)[0][name]
     trainer.fit(module, loader(), loader())
-    change = float(trainer.callback_metrics["val_loss"]) - before
+    change = float(trainer.callback_metrics[name]) - before
     assert (f"{change:+.4f}" in capsys.readouterr().out) == (build is trained)
 
 

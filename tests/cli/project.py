@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import MeanAbsoluteError
 
 
 def network(width=32):
@@ -58,6 +59,24 @@ class LargeImages(Data):
     def train_dataloader(self):
         images, labels = samples()
         return DataLoader(TensorDataset(F.interpolate(images, 32), labels), 16)
+
+
+class NoValidation(LightningDataModule):
+    def train_dataloader(self):
+        return Data().train_dataloader()
+
+
+class LogsWidth(Module):
+    """Each of its metrics falls with any cut."""
+
+    def __init__(self):
+        super().__init__()
+        self.distance = MeanAbsoluteError()
+
+    def validation_step(self, batch):
+        width = float(self.net[0].out_channels + self.net[3].out_channels)
+        self.distance(torch.tensor([width]), torch.zeros(1))
+        self.log_dict({"val_mse": width, "val_top1": width, "val_score": width, "gap": self.distance})
 
 
 class ModuleWithData(Module):

@@ -1,5 +1,6 @@
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import onnx
@@ -191,7 +192,6 @@ def test_export_quantises_on_the_data(command):
 
 def test_search_writes_the_chosen_model_its_figures_and_its_page(command):
     options = "--speedups [2] --round_to 1 --recover 0 --runtime tests.cli.test_verbs.seconds_by_macs"
-    assert "higher is better, not val_loss" in command(f"search {MODULE} {options}", fails=True)
     printed = command(f"search {MODULE} {options} --val_batches 0 --output found")
     found = json.loads(Path("found/search.json").read_text("utf-8"))
     small = prune_kit.load(project.Module(), "found/pruned.pt")
@@ -219,8 +219,40 @@ def test_ctrl_c_ends_a_command_with_no_traceback(command):
         command("inspect tests.cli.test_verbs.interrupted_network")
 
 
-@pytest.mark.parametrize(("metric", "refused"), [("Loss/val", True), ("top1err", True), ("terrain_iou", False)])
-def test_search_refuses_only_metrics_that_should_fall(command, monkeypatch, metric, refused):
-    monkeypatch.setattr("prune_kit.cli.loaded.LoadedModel.validate", lambda *_: {metric: 0.5})
-    options = "--speedups [2] --round_to 1 --recover 0 --runtime tests.cli.test_verbs.seconds_by_macs"
-    assert metric in command(f"search {MODULE} {options}", fails=refused)
+@pytest.mark.parametrize(
+    ("flags", "falls"),
+    [
+        ("", True),
+        ("--metric val_top1", False),
+        ("--metric gap", True),
+        ("--metric val_score --higher_is_better false", True),
+        ("--metric val_mse --higher_is_better true", False),
+    ],
+)
+def test_search_knows_which_way_its_metric_is_better(command, flags, falls):
+    options = "--speedups [2] --round_to 1 --recover 0 --runtime tests.cli.test_verbs.seconds_by_macs --max_drop 0.1"
+    with warnings.catch_warnings(action="ignore"):  # that no faster model was found
+        command(f"search tests.cli.project.LogsWidth --data tests.cli.project.Data {options} {flags}")
+    found = json.loads(Path("search/search.json").read_text("utf-8"))
+    assert found["chosen"] == int(falls) and found["metric"].startswith("-") == falls
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--data tests.cli.project.Data --metric val_score", "--higher_is_better"),
+        ("--data tests.cli.project.Data --metric val_scor", "Nearest: 'val_score'"),
+        ("--data tests.cli.project.Data --metric val_mse --val_batches 0", "--val_batches 0"),
+        ("--data tests.cli.project.NoValidation --metric val_mse", "no validation data with labels"),
+        ("--data tests.cli.project.NoValidation --higher_is_better false", "no validation data with labels"),
+    ],
+)
+def test_search_refuses_a_metric_that_it_cannot_use_before_the_work(command, monkeypatch, flags, cause):
+    monkeypatch.setattr(prune_kit, "search", lambda *_, **__: pytest.fail("The search began."))
+    assert cause in command(f"search tests.cli.project.LogsWidth {flags}", fails=True)
+    assert not list(Path().iterdir())
+
+
+def test_prune_says_that_it_has_no_labels_for_a_metric(command):
+    with pytest.warns(UserWarning, match="val_acc is not shown.*no validation data with labels"):
+        command(f"prune {NETWORK} --keep_macs 0.5 --metric val_acc")
