@@ -37,6 +37,7 @@ def write(network: nn.Module, example: Example, path: Path, dynamic_batch: bool)
         for module in filter(lambda module: isinstance(module, torch.fx.GraphModule), program.graph_module.modules()):
             for node in module.graph.nodes:
                 node.meta.pop("stack_trace", None)  # the paths and lines of the source
+        program.example_inputs = None  # they may be private, and would be saved whole
         torch.export.save(program, path)
         return
     try:

@@ -47,6 +47,14 @@ def test_files_take_any_batch_and_hold_no_source_paths(device):
     torch.testing.assert_close(run(raw, images=IMAGES, **others), model.cpu().eval()(IMAGES, **others))
 
 
+@pytest.mark.parametrize("dynamic_batch", [True, False])
+def test_a_program_holds_nothing_of_the_example(dynamic_batch):
+    export(Mixed(), IMAGES[:2].clone(), "model.pt2", dynamic_batch=dynamic_batch)
+    assert IMAGES[0].numpy().tobytes() not in Path("model.pt2").read_bytes()
+    with pytest.raises((RuntimeError, AssertionError), match="8"):  # it still checks its input
+        torch.export.load("model.pt2").module()(IMAGES[:2, :, :6])
+
+
 def test_weights_in_a_second_file_go_with_the_model(monkeypatch):
     monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 1000)
     model = Mixed().eval()
