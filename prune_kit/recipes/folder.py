@@ -1,5 +1,7 @@
 """Images on disk, in one folder per class."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,7 @@ class ImageFolder(ImageData):
     Args:
         root: The data folder.
         batch_size: Images a batch.
-        image_size: Side to crop the images to. By default that of the preprocessing, or 224.
+        image_size: Side to crop the images to, or their height and width. By default that of the preprocessing, or 224.
         val_fraction: Share of the training images that is held out, where there is no val folder.
         num_workers: Processes that decode images. By default 4, or fewer to leave one core free.
         classes: The class names, by number, or [] for no labels. By default the model's, or the sorted folder names.
@@ -40,7 +42,7 @@ class ImageFolder(ImageData):
         *,
         root: str,
         batch_size: int = 64,
-        image_size: int | None = None,
+        image_size: int | tuple[int, int] | None = None,
         val_fraction: float = 0.1,
         num_workers: int = _WORKERS,
         classes: tuple[str, ...] | None = None,  # jsonargparse takes quadratic time over a list
@@ -48,8 +50,10 @@ class ImageFolder(ImageData):
     ) -> None:
         self._card = hub_card(preprocessing) if preprocessing else None
         channels, *own = self._card.image_shape if self._card else (3, IMAGE_SIDE, IMAGE_SIDE)
-        height, width = own if image_size is None else (image_size, image_size)
-        super().__init__(batch_size, height, val_fraction)
+        height, width = (
+            own if image_size is None else image_size if isinstance(image_size, Sequence) else (image_size, image_size)
+        )
+        super().__init__(batch_size, min(height, width), val_fraction)
         self.save_hyperparameters(logger=False)
         self.root = existing_folder(root)
         self._layout = Layout(self.root)
@@ -103,9 +107,10 @@ class ImageFolder(ImageData):
     def _dataset(self, samples: _Samples, augment: bool = False) -> Dataset:
         card, (channels, *size) = self._card, self.image_shape
         if augment:
-            crop = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()]
+            aspect = size[1] / size[0]
+            crop = [v2.RandomResizedCrop(size, ratio=(aspect * 3 / 4, aspect * 4 / 3)), v2.RandomHorizontalFlip()]
         else:
-            crop = [v2.Resize(round(max(size) / 0.875)), v2.CenterCrop(size)]
+            crop = [partial(_resize_to_cover, size), v2.CenterCrop(size)]
         steps = [v2.Grayscale()] if channels == 1 else []
         if card is None or card.prepare is None:
             normalise = v2.Normalize(_MEAN[:channels], _STD[:channels])
@@ -130,6 +135,13 @@ class ImageFolder(ImageData):
 
     def test_dataloader(self) -> DataLoader:
         return DataLoader(self._dataset(self._test), self.batch_size, num_workers=self.num_workers)
+
+
+def _resize_to_cover(size: list[int], image: Any) -> Any:
+    """Keeps the proportions, and leaves ImageNet's margin around a crop of that size."""
+    own = v2.functional.get_size(image)
+    shorter_side = max(wanted * min(own) / side for wanted, side in zip(size, own))
+    return v2.functional.resize(image, [round(shorter_side / 0.875)])
 
 
 class _Images(Dataset):

@@ -144,3 +144,20 @@ def test_a_folder_given_as_arch_is_found_from_elsewhere(command, monkeypatch):
 def test_a_folder_with_no_model_is_not_taken_for_a_class(command, name):
     Path("empty").mkdir()
     assert "nor a folder with a config.json" in command(f"fit --model {name}", fails=True)
+
+
+@pytest.mark.parametrize("model", ["model", "squeezenet1_1"])
+def test_photos_take_the_input_shape(command, model):
+    write_timm(Path("model"))
+    write_images(Path("photos"))
+    options = "--keep_macs 0.7 --calibration_batches 0 --data.num_workers 0"
+    command(f"prune {model} --data photos --input_shape [1,3,32,48] {options}")
+    for shape, size in ((None, (32, 48)), ([1, 3, 56, 40], (56, 40))):
+        (images, _), *_ = LoadedModel("pruned.pt", input_shape=shape).training_batches(1)
+        assert images.shape[2:] == size
+
+
+def test_photos_take_the_classifiers_shape(command):
+    write_images(Path("photos"))
+    Path("run.yaml").write_text("model: {arch: squeezenet1_1, image_shape: [3, 32, 48]}\ndata: photos")
+    assert LoadedModel("run.yaml").training_batches(1)[0][0].shape[2:] == (32, 48)

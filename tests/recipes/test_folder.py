@@ -125,3 +125,17 @@ def test_a_model_of_grey_images_gets_them(tmp_path):
 )
 def test_folders_are_matched_to_a_models_labels(folders, expected):
     assert match_classes([["n1", "sea lion"], ["n2", "crane"], ["n3", "crane"]], folders) == expected
+
+
+@pytest.mark.parametrize("size", [(16, 64), (64, 16)])
+def test_an_oblong_crop_keeps_most_of_a_photo_of_its_shape(tmp_path, size):
+    (tmp_path / "ramp").mkdir()
+    ramp = np.broadcast_to(np.arange(256, dtype=np.uint8), (64, 256))
+    for name in "ab":
+        Image.fromarray(ramp if size[1] > size[0] else ramp.T).save(tmp_path / "ramp" / f"{name}.png")
+    data = opened(tmp_path, image_size=size)
+    (trained_on, _), (scored, _) = (next(iter(each)) for each in (data.train_dataloader(), data.val_dataloader()))
+    assert trained_on.shape[1:] == scored.shape[1:] == data.image_shape == (3, *size)
+    assert (scored[0, 0].max() - scored[0, 0].min()) * 0.229 == pytest.approx(0.875, abs=0.03)
+    with pytest.raises(ValueError, match="at least 1"):
+        opened(tmp_path, image_size=(size[0], 0))
