@@ -11,19 +11,30 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 
-from prune_kit.compat.lightning import early_stopping_held
+from prune_kit.callbacks.record import Record
+from prune_kit.compat.lightning import early_stopping_held, early_stopping_overruled
 
 
-def hold_early_stopping(trainer: Trainer, on_target: Callable[[], bool], patches: ExitStack) -> None:
+def hold_early_stopping(
+    trainer: Trainer, on_target: Callable[[], bool], learning: Callable[[], Record | None], patches: ExitStack
+) -> None:
+    """While the cut waits for the model to learn, `learning` gives the record, and a stop ends that wait instead."""
+
+    def overrules(stops: bool) -> bool:
+        if record := learning():
+            record.has_converged |= trainer.strategy.reduce_boolean_decision(stops, all=False)
+        return record is not None
+
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, EarlyStopping):
-            patches.enter_context(early_stopping_held(callback, lambda: not on_target()))
+            patches.enter_context(early_stopping_held(callback, lambda: not (on_target() or learning())))
+            patches.enter_context(early_stopping_overruled(callback, overrules))
 
 
-def forget_scores(trainer: Trainer) -> None:
+def forget_scores(trainer: Trainer, *, stopping_too: bool) -> None:
     """Rank all earlier scores last. The ramp still gets its checkpoints, and each gives way to the next."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if not isinstance(callback, EarlyStopping | ModelCheckpoint):
+        if not (isinstance(callback, ModelCheckpoint) or (stopping_too and isinstance(callback, EarlyStopping))):
             continue
         worst = torch.tensor(math.inf if callback.mode == "min" else -math.inf)
         if isinstance(callback, EarlyStopping):

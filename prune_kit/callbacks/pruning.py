@@ -151,6 +151,9 @@ class PruningCallback(Callback):
     def _progress(self) -> float:
         return self._run.engine.progress if self._run else self._waiting.get("pruner", {}).get("progress", 0.0)
 
+    def _while_learning(self) -> Record | None:
+        return self._record if self._run and self._run.is_learning else None
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not isinstance(trainer, Trainer):
             raise TypeError(
@@ -166,7 +169,7 @@ class PruningCallback(Callback):
             self._waiting, self._run = self._run_state(), None  # devices, wrappers and optimizers are about to change
             if trainer.global_step == 0:
                 self._record.start_again()
-            monitors.hold_early_stopping(trainer, lambda: self._progress == 1, self._patches)
+            monitors.hold_early_stopping(trainer, lambda: self._progress == 1, self._while_learning, self._patches)
             all_modules = partial(self._resizer.all_modules_back, pl_module)
             self._patches.enter_context(around(trainer, "setup_optimizers", all_modules))
             for callback in trainer.callbacks:  # type: ignore[attr-defined]

@@ -13,7 +13,8 @@ from prune_kit.options import check_count, check_number
 
 # An early ramp of many small events measured best: see docs/accuracy.md.
 DEFAULT_START, DEFAULT_END = Fraction(5, 100), Fraction(30, 100)  # of the run
-LEARNING = Fraction(1, 4)  # of the run, before the single cut of a model that has yet to learn its task
+# Of the run, before the single cut of a model that has yet to learn its task. The dense model learns that faster.
+LEARNING = Fraction(3, 5)
 EVENTS = 100
 EVENTS_WITH_A_REFIT = 8  # each takes seconds
 
@@ -92,13 +93,13 @@ class Ramp:
 
         def at(share: Fraction, whole: Callable[[Fraction], int] = math.floor) -> Fraction:
             span = (length or end or 0) - first
-            if 0 < span <= 1 + waits and unit == "epoch" and trainer.num_training_batches < math.inf:
+            if (span == 1 or waits) and unit == "epoch" and trainer.num_training_batches < math.inf:
                 steps = max(_steps_per_epoch(trainer), 1)
                 return first + Fraction(math.floor(share * span * steps), steps)
             return first + Fraction(min(whole(share * span), max(span - 1, 0)))
 
         if waits:
-            return (at(LEARNING, lambda span: max(math.floor(span), 1)),) * 2
+            return (at(LEARNING),) * 2
         if end is not None:
             return min(at(DEFAULT_START), Fraction(end)) if start is None else Fraction(start), Fraction(end)
         if start is not None:

@@ -16,6 +16,7 @@ class Record:
     history: list[dict[str, Any]] = field(default_factory=list)
     chosen_batches: int = 0  # to refit on, where the user gave no number
     trains_first: bool = False  # whether the cut waits for the model to learn its task
+    has_converged: bool = False  # whether EarlyStopping has ended that wait
     twins: dict[str, str] = field(default_factory=dict)  # the module's own copies of the network, and what they copy
     moving: dict[str, str] = field(default_factory=dict)  # those of them that are running averages
     # The "epoch" and "metrics" of the last score "before" any cut, the first "after" the target, and the one at the
@@ -26,7 +27,7 @@ class Record:
         """For a fit that counts from step 0."""
         # After an earlier fit, the control describes the model that came to that one.
         self.scores = {key: score for key, score in self.scores.items() if key == "control" and self.origin is None}
-        self.origin, self.history = None, []
+        self.origin, self.history, self.has_converged = None, [], False
 
     def forget_scores_of_earlier_cuts(self) -> None:
         self.scores = {key: score for key, score in self.scores.items() if key in ("control", "before")}

@@ -115,6 +115,11 @@ class Run:
         chosen = self.record.chosen_batches if settings.method_is_open or settings.needs_calibration else 0
         return settings.calibration_batches or chosen
 
+    @property
+    def is_learning(self) -> bool:
+        """Whether the single cut is still to come, and waits for the model to learn its task."""
+        return self.engine.progress < 1 and self._refit_batches > 0 and self.record.trains_first
+
     def advance(self, batch_index: int, batch: Any = None) -> None:
         """With no `batch`, at an epoch's start. A refit waits for the batch, since the loader is not open yet."""
         trainer, engine, settings = self.trainer, self.engine, self.settings
@@ -124,13 +129,14 @@ class Run:
         # Shapes must wait until an average can be told from a teacher. One that is updated before a step takes two.
         too_early = self._twins.undecided and trainer.global_step < self.record.origin[1] + 2
         if engine.progress < 1:
-            monitors.forget_scores(trainer)
             rewinds_to_here = settings.rewind_epoch is not None and trainer.current_epoch >= settings.rewind_epoch
             if rewinds_to_here and not engine.has_snapshot:
                 engine.snapshot()
             refits = self._refit_batches > 0
-            waits = refits and self.record.trains_first
+            waits = self.is_learning
             progress = settings.ramp.progress(trainer, self.record.origin, batch_index, refits=refits, waits=waits)
+            progress = 1.0 if waits and self.record.has_converged else progress
+            monitors.forget_scores(trainer, stopping_too=not waits or progress > 0)
             is_held = (refits and batch is None) or (too_early and "resolution" in settings.options.dimensions)
             if progress > engine.progress and engine.can_score() and not is_held:
                 self._prune(progress, batch)

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from prune_kit.compat.patching import replaced, wrapped
 
@@ -24,6 +24,20 @@ _HOOK_KEY = -1
 def early_stopping_held(stopping: EarlyStopping, held: Callable[[], bool]) -> Patch:
     """Resetting its scores is not enough: its thresholds would still end the run."""
     return wrapped(stopping, "_should_skip_check", lambda skips, trainer: skips(trainer) or held())
+
+
+def early_stopping_overruled(stopping: EarlyStopping, overrules: Callable[[bool], bool]) -> Patch:
+    """`overrules` hears whether the run should stop. Where it returns True, the run goes on."""
+
+    def verdict(original: Callable[[Tensor], tuple[bool, str | None]], score: Tensor) -> tuple[bool, str | None]:
+        earlier = stopping.stopping_reason
+        stops, reason = original(score)
+        if overrules(stops) and stops:
+            stopping.stopping_reason = earlier
+            return False, None
+        return stops, reason
+
+    return wrapped(stopping, "_evaluate_stopping_criteria", verdict)
 
 
 def before_loading_weights(trainer: Trainer, prepare: Callable[[dict[str, Any]], None]) -> Patch:

@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 import torchvision
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 from prune_kit.callbacks import PruningCallback, refitting
@@ -61,11 +61,27 @@ def test_a_trained_model_gets_one_event_at_once(device, build):
 
 @pytest.mark.parametrize(
     ("length", "step"),
-    [({}, 8), ({"max_epochs": 3}, 4), ({"max_epochs": 2}, 2), ({"max_epochs": 1}, 1), ({"max_steps": 12}, 3)],
+    [({}, 19), ({"max_epochs": 5}, 12), ({"max_epochs": 2}, 4), ({"max_epochs": 1}, 2), ({"max_steps": 12}, 7)],
     ids=str,
 )
 def test_a_new_head_trains_before_the_one_event(length, step):
     assert events(new_head(), **length) == [step]
+
+
+class Stalls(Module):
+    def validation_step(self, batch):
+        self.log("score", float(min(self.current_epoch, 1)))
+
+
+def test_a_model_that_has_stopped_learning_is_cut_at_once_and_also_when_resumed():
+    def run(**options):
+        pruning, stopping = PruningCallback(keep_macs=0.25, verbose=False), EarlyStopping("score", 0, 2, mode="max")
+        saving = ModelCheckpoint(".", "{epoch}", save_top_k=-1)
+        fit(new_head(Stalls), pruning, stopping, saving, max_epochs=100, enable_checkpointing=True, **options)
+        return [row["progress"] for row in pruning.history]
+
+    # The best at epoch 1, and two that are no better. On target, the first score is the best.
+    assert run() == run(ckpt_path="epoch=2.ckpt") == run(ckpt_path="epoch=3.ckpt") == [0] * 4 + [1] * 3
 
 
 @dataclasses.dataclass

@@ -24,6 +24,14 @@ def test_early_stopping_can_be_held():
     assert trainer.current_epoch == 3
 
 
+def test_early_stopping_can_be_overruled():
+    trainer, heard = trainer_with(stopping := EarlyStopping("val_loss", stopping_threshold=1e9)), []
+    with lightning.early_stopping_overruled(stopping, lambda stops: heard.append(stops) or len(heard) < 3):
+        trainer.fit(Module(width=4), loader(8), loader(8))
+    assert heard == [True] * 3
+    assert trainer.current_epoch == 3
+
+
 def test_a_checkpoint_is_seen_before_its_weights_load(tmp_path):
     fit(Module(width=4), max_epochs=1).save_checkpoint(tmp_path / "a.ckpt")
     trainer, module, seen = trainer_with(), Module(width=4), []
