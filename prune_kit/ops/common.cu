@@ -30,6 +30,14 @@ struct Table {
 };
 #endif
 
+__device__ inline float from_bfloat16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+
+__device__ inline float from_float16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
 __device__ inline float warp_sum(float value) {
   for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(0xffffffffu, value, distance);
   return value;

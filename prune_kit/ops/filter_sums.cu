@@ -30,12 +30,7 @@ template <Dtype DTYPE>
 struct Half {
   using Scalar = u16;
   using Quad = uint2;
-  __device__ static float widen(u16 bits) {
-    if (DTYPE == BFLOAT16) return __uint_as_float(u32(bits) << 16);
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
-  }
+  __device__ static float widen(u16 bits) { return DTYPE == BFLOAT16 ? from_bfloat16(bits) : from_float16(bits); }
   __device__ static float4 widen(uint2 quad) {
     return {widen(u16(quad.x)), widen(u16(quad.x >> 16)), widen(u16(quad.y)), widen(u16(quad.y >> 16))};
   }

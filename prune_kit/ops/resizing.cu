@@ -17,7 +17,7 @@ __device__ float widened(Element value) { return value; }
 __device__ Element narrowed(float value) { return value; }
 #elif defined(BFLOAT16)
 using Element = u16;
-__device__ float widened(Element value) { return __uint_as_float(u32(value) << 16); }
+__device__ float widened(Element value) { return from_bfloat16(value); }
 // To the nearest, and ties to even. Only sm_80 and later have an instruction for it.
 __device__ Element narrowed(float value) {
   const u32 bits = __float_as_uint(value);
@@ -25,11 +25,7 @@ __device__ Element narrowed(float value) {
 }
 #else
 using Element = u16;
-__device__ float widened(Element value) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
-  return wide;
-}
+__device__ float widened(Element value) { return from_float16(value); }
 __device__ Element narrowed(float value) {
   Element narrow;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow) : "f"(value));
