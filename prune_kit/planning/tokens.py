@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor, nn
 
-from prune_kit.graph.tape import Tape
+from prune_kit.graph.tape import OpCall, Tape, Value
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example, training_calls
 from prune_kit.model.naming import is_within, named_modules, named_tensors, plain_name
@@ -26,13 +26,14 @@ def find_first_token_modules(model: nn.Module, example: Example, tape: Tape, ign
         own = [f"{name}.{key}" for key in named_tensors(modules[name])]
         if not (own and tokens) or is_within(name, example.outside) or tokens.shape[1:-1].numel() == 1:
             continue
-        # An index or a mask may pick the first token for this example and another for the next.
-        picks = any(not value.is_float for step in tape.steps[call.start :] for value in step.reads)
-        if len(tokens.shape) != 3 or runs[call.name] > 1 or picks:
+        # PyTorch's attention answers each query by itself, whatever it does to the keys.
+        start = call.stop if isinstance(modules[name], nn.MultiheadAttention) else call.start
+        if len(tokens.shape) != 3 or runs[call.name] > 1 or not _always_ends_in_first(tape, start, tokens):
             break
         if _reads_others(scratch_copy(model), [name], [example]):
             break
-        if not any(tensor in ignored for tensor in own):
+        # A module that drops the other tokens itself has nothing to skip.
+        if _has_all(call.result, tokens) and not any(tensor in ignored for tensor in own):
             found = [name, *(inner for inner in found if not is_within(inner, [name]))]
     if not found:
         return []
@@ -44,6 +45,33 @@ def find_first_token_modules(model: nn.Module, example: Example, tape: Tape, ign
 
 def first_token(modules: Sequence[str]) -> Plan:
     return Plan(tuple(map(FirstToken, modules)))
+
+
+def _has_all(value: Value | None, tokens: Value) -> bool:
+    return value is not None and len(value.shape) == 3 and value.shape[:2] == tokens.shape[:2]
+
+
+def _always_ends_in_first(tape: Tape, start: int, tokens: Value) -> bool:
+    """Whether each op from `start` on hands all the tokens on, or takes the first by its number.
+
+    No trial shows that. An index, a mask or a stride may pick the first token of this input and others of the next.
+    """
+    for step in tape.steps[start:]:
+        is_unused_view = step.aliases and not step.writes and not any(map(tape.readers.get, step.outputs))
+        if is_unused_view or not any(_has_all(value, tokens) for value in step.reads):
+            continue
+        if not all(value.is_float for value in (*step.reads, *step.outputs)):
+            return False
+        if not (_has_all(step.outputs[0], tokens) or _takes_first(step)):
+            return False
+    return True
+
+
+def _takes_first(step: OpCall) -> bool:
+    if step.name == "getitem" and isinstance(index := step.args[1], tuple):
+        return index[:2] in [(slice(None), first) for first in (0, slice(1), slice(0, 1))] or index[:-1] == (..., 0)
+    place = step.argument(1, "dim"), step.argument(2, "index", step.kwargs.get("start"))
+    return step.name in ("select", "narrow") and place in ((1, 0), (-2, 0))
 
 
 def _reads_others(trial: nn.Module, names: Sequence[str], calls: Sequence[Example]) -> bool:

@@ -127,7 +127,7 @@ class FirstToken:
     def apply(self, model: nn.Module) -> None:
         modules = named_modules(model)
         if keep_first_token not in pre_hooks(modules[self.name]).values():
-            modules[self.name].register_forward_pre_hook(keep_first_token)
+            modules[self.name].register_forward_pre_hook(keep_first_token, with_kwargs=True)
         _have_it_called(modules, self.name)
 
 

@@ -63,9 +63,13 @@ class ResizeInput:
         return resize(images, size)  # with no antialiasing, which is slower and measured less accurate
 
 
-def keep_first_token(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def keep_first_token(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A forward pre-hook. A residual sum then spreads the result over the other tokens, which nothing reads."""
-    return (args[0][:, :1], *args[1:])
+    if not args:  # a call by keyword, which gives the same first token with more work
+        return None
+    if isinstance(module, nn.MultiheadAttention) and kwargs.get("attn_mask") is not None:  # a row for each query
+        kwargs = kwargs | {"attn_mask": kwargs["attn_mask"][..., :1, :]}
+    return (args[0][:, :1], *args[1:]), kwargs
 
 
 def dense_keys(model: nn.Module) -> tuple[str, ...]:

@@ -9,6 +9,8 @@ import transformers
 from torch import nn
 
 from prune_kit import Pruner, export, load, prune, save, search
+from prune_kit.model.example import Example
+from prune_kit.planning.analysis import Analysis
 from prune_kit.reporting.text import describe_cut
 from tests.engine.helpers import macs, parameters, relative_error
 from tests.engine.test_blocks import TINY, first, hugging_face_vit, images, timm_vit, torchvision_vit
@@ -85,10 +87,67 @@ def last_of_the_largest(_, x):
         lambda _, x: x[:, 0] + 0 * x[:, 1],
         lambda model, x: x.mean(1) if model.training else x[:, 0],
         last_of_the_largest,
+        # These read only the first of 6 tokens, and others of a longer input.
+        lambda _, x: x[:, ::6].mean(1),
+        lambda _, x: x[:, -6],
+        lambda _, x: x[:, 0] + x[:, 6:].sum(1),
+        lambda _, x: x.unflatten(1, (-1, 6))[:, :, 0].mean(1),
+        # These hide a NaN.
+        lambda _, x: x[:, 0] + 1e-9 * x.nan_to_num().mean(1),
+        lambda _, x: x[:, 0] + (x > 1e6).sum(1),
     ],
 )
 def test_a_model_that_may_read_other_tokens_keeps_them(pool):
     assert "first_token" not in stepped(Pooled(pool), tokens).summary()
+
+
+def noting_the_mean(model, x):
+    model.mean = x.mean()  # as for a further loss
+    return x[:, 0]
+
+
+def test_tokens_that_are_read_beside_the_outputs_stay():
+    assert "first_token" not in stepped(Pooled(noting_the_mean), tokens).summary()
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda _, x: x[..., 0, :],
+        lambda _, x: x[:, :1].flatten(1),
+        lambda _, x: x.select(1, 0),
+        lambda _, x: x.narrow(1, 0, 1).mean(1),
+        lambda _, x: {"class": x[:, 0], "patches": x[:, 1:]}["class"],
+    ],
+)
+def test_the_first_token_may_be_taken_in_any_usual_way(pool):
+    dense = Pooled(pool).eval()
+    small = stepped(copy.deepcopy(dense), tokens).shrink()
+    assert parameters(small) == parameters(dense)
+    for fresh in (torch.randn(1, 1, 16), torch.randn(1, 9, 16), torch.randn(6, 6, 16)):
+        assert relative_error(small(fresh), dense(fresh)) < 1e-5
+
+
+@pytest.mark.parametrize("mask", [torch.randn(6, 6), torch.randn(6, 6, 6), torch.ones(6, 6).triu(1).bool()])
+def test_calls_may_differ_from_the_example(mask):
+    dense, fresh = Pooled(class_token).eval(), tokens(3)
+    pruner = stepped(copy.deepcopy(dense), tokens)
+    assert "encoder.layers.1.self_attn" in pruner.summary()["first_token"]
+    small = pruner.shrink()
+    assert relative_error(small.encoder(fresh, mask)[:, 0], dense.encoder(fresh, mask)[:, 0]) < 1e-5
+    ours, theirs = (model.encoder.layers[1].norm2(input=fresh) for model in (small, dense))
+    assert relative_error(ours[:, 0], theirs[:, 0]) < 1e-5
+
+
+def test_labels_in_the_example_do_not_stand_in_the_way():
+    build, data = MODELS["bert"]
+    example = {"input_ids": data(2), "labels": torch.tensor([0, 1])}
+    assert "bert.encoder.layer.1.output" in Analysis(build().eval(), Example(kwargs=example)).first_token_modules
+
+
+def test_a_pooler_alone_has_nothing_to_skip():
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=50, **TINY)).eval()
+    assert Analysis(model, Example.of(torch.randint(50, (2, 6)))).first_token_modules == []
 
 
 def test_a_tiny_layer_scale_does_not_hide_the_attention():
