@@ -83,9 +83,14 @@ class _Finder:
     def at(self, index: int) -> Iterator[Branch]:
         """The branch that ends in this step, if that is a sum of some value and a function of that value."""
         step = self._tape.steps[index]
-        if step.name not in SUMS or len(step.reads) != 2 or step.reads[0].shape != step.reads[1].shape:
+        if step.name not in SUMS or len(step.reads) != 2:
             return
         for skip, end in (step.reads, step.reads[::-1]):
+            # An earlier cut may have left the branch with the first token alone.
+            if end.shape != skip.shape and not (
+                len(skip.shape) == 3 and end.shape == (skip.shape[0], 1, skip.shape[2])
+            ):
+                continue
             source, members = self._origin(skip), self._only_for(end, index, self._origin(skip).step)
             steps = [self._tape.steps[member] for member in sorted(members)]
             stored = Counter(name for member in steps for name in member.stored)

@@ -14,6 +14,7 @@ from prune_kit.planning.analysis import Analysis
 from prune_kit.reporting.text import describe_cut
 from tests.engine.helpers import macs, parameters, relative_error
 from tests.engine.test_blocks import TINY, first, hugging_face_vit, images, timm_vit, torchvision_vit
+from tests.engine.test_planner import FORMATS, tiny_vit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
 MIX = {"dimensions": ["channels", "blocks"], "recover": 0}
@@ -190,6 +191,27 @@ def test_the_result_pickles_compiles_exports_and_is_pruned_again(tmp_path):
         assert relative_error(model(fresh), small(fresh)) < 1e-5
     smaller = prune(small, images(2), [images(16)], keep_macs=0.7, **MIX)
     assert macs(smaller, fresh) <= 0.7 * macs(small, fresh)
+
+
+@pytest.mark.parametrize("name", ["timm", "torchvision", "bert"])
+def test_a_second_cut_can_still_remove_the_last_blocks(name, tmp_path):
+    build, data = MODELS[name]
+    dense, fresh = build().eval(), data(3)
+    small = stepped(copy.deepcopy(dense), data).shrink()
+    before, after = (Pruner(model, data(2), keep_params=1.0, dimensions="blocks").summary() for model in (dense, small))
+    assert after["blocks"] == before["blocks"]
+    keep = (before["params"]["minimum"] + 1) / parameters(dense)
+    smaller = prune(small, data(2), [data(16)], keep_params=keep, dimensions="blocks", recover=0)
+    assert parameters(smaller) == before["params"]["minimum"]
+    save(smaller, tmp_path / "smaller.safetensors")
+    assert torch.equal(first(load(build().eval(), tmp_path / "smaller.safetensors")(fresh)), first(smaller(fresh)))
+
+
+def test_a_saved_file_still_loads():
+    x, expected = torch.linspace(-1, 1, 3072).view(1, 3, 32, 32), torch.load(FORMATS / "model-2-first-token-output.pt")
+    small = load(tiny_vit(), FORMATS / "model-2-first-token.pt")
+    torch.testing.assert_close(small(x), expected)
+    assert macs(small, x) < macs(tiny_vit(), x) and parameters(small) == parameters(tiny_vit())
 
 
 def test_a_search_shows_it_beside_the_plain_resize():
