@@ -33,9 +33,9 @@ def replay(plan: Plan, averages: Sequence[Average]) -> None:
         plan.renamed(average.own_name).apply(average.copy)
 
 
-def recompile_if_resized(plan: Plan) -> None:
+def recompile_if_hooked(plan: Plan) -> None:
     """Compiled code doesn't notice that a hook has come or gone."""
-    if any(isinstance(edit, Resize) for edit in plan.edits):
+    if any(isinstance(edit, Resize | FirstToken) for edit in plan.edits):
         torch.compiler.reset()
 
 
@@ -65,7 +65,7 @@ class Resizer:
         """Give the live module and its averages their full shapes back, for other weights to be loaded."""
         for part in self._parts(trainer, moving):
             self._undo(part, state, live=part.copy is trainer.lightning_module)
-        recompile_if_resized(live_plan(state))
+        recompile_if_hooked(live_plan(state))
 
     def redo(self, trainer: Trainer, moving: Mapping[str, str], state: State) -> None:
         """Give them the shapes of a checkpoint with this state."""
@@ -74,7 +74,7 @@ class Resizer:
         if state and {name: list(tensor.shape) for name, tensor in tensors.items()} == state["shapes"]:
             self.remember(trainer.lightning_module)
             replay(live_plan(state), self._parts(trainer, moving))
-            recompile_if_resized(live_plan(state))
+            recompile_if_hooked(live_plan(state))
 
     def _parts(self, trainer: Trainer, moving: Mapping[str, str]) -> list[Average]:
         module = trainer.lightning_module

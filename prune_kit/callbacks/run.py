@@ -21,7 +21,7 @@ from prune_kit.callbacks.distillation import Distillation
 from prune_kit.callbacks.flow import leaves
 from prune_kit.callbacks.ranks import Ranks, allows_unused_parameters, alone_unless_sharded
 from prune_kit.callbacks.record import Record
-from prune_kit.callbacks.resizing import Resizer, live_plan, recompile_if_resized, replay
+from prune_kit.callbacks.resizing import Resizer, live_plan, recompile_if_hooked, replay
 from prune_kit.callbacks.sampling import network_calls, training_batches
 from prune_kit.callbacks.settings import Settings
 from prune_kit.compat.lightning import around
@@ -163,7 +163,7 @@ class Run:
         self.record.forget_scores_of_earlier_cuts()
         if engine.applied is not applied:
             replay(engine.applied, averages)
-            recompile_if_resized(engine.applied)
+            recompile_if_hooked(engine.applied)
             self.ranks.rewrap()
         if count:
             drift = f" {describe_drift(engine.drift)}" if engine.drift else ""
@@ -183,7 +183,8 @@ class Run:
     def _shrink(self) -> None:
         averages = self._averages()
         self.engine.shrink_in_place()
-        replay(live_plan(self.engine.state_dict()), averages)
+        replay(plan := live_plan(self.engine.state_dict()), averages)
+        recompile_if_hooked(plan)
         self.ranks.rewrap()
 
     def _averages(self) -> list[Average]:
@@ -202,7 +203,7 @@ class Run:
         if moving and self.engine.progress and not self.engine.shrunk:
             late = [Average(find_network(self.module, name), of, self.settings.network) for name, of in moving.items()]
             replay(self.engine.applied, late)
-            recompile_if_resized(self.engine.applied)
+            recompile_if_hooked(self.engine.applied)
             self._catch_up(late)
 
     def _catch_up(self, averages: list[Average]) -> None:

@@ -12,6 +12,7 @@ from tests.engine.helpers import relative_error, same_state
 IMAGES = large_images().dataset.tensors[0]
 HEADS = {"dimensions": "heads", "keep_macs": 0.75, "start_epoch": 1, "end_epoch": 1}
 BOTH = {"dimensions": ["blocks", "resolution"], "keep_macs": 0.35}  # which neither reaches alone
+TOKENS = {"dimensions": ["channels", "blocks"], "keep_macs": 0.9, "start_epoch": 1, "end_epoch": 1}  # cuts no weight
 
 
 def run(options, *callbacks, module=None, save=False, **trainer):
@@ -31,7 +32,11 @@ def macs(module):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize("options", [HEADS, BOTH | {"distill": 1.0, "recover": 2}], ids=["heads", "both"])
+@pytest.mark.parametrize(
+    "options",
+    [HEADS, BOTH | {"distill": 1.0, "recover": 2}, TOKENS | {"distill": 1.0}],
+    ids=["heads", "both", "tokens"],
+)
 def test_a_shrunk_run_with_an_average_resumes_and_loads(options):
     def shrunk(**trainer):
         return run(options | {"shrink_at_target": True}, EMAWeightAveraging(decay=0.5), **trainer)
@@ -54,6 +59,7 @@ def test_a_shrunk_run_with_an_average_resumes_and_loads(options):
     for path, expected in (("epoch=0.ckpt", outputs(dense)), ("epoch=2.ckpt", final)):
         trainer.validate(module, large_images(), path, verbose=False)
         assert relative_error(outputs(module), expected) < 1e-6
+        assert macs(module) == macs(prune_kit.load(transformer(), path))
 
 
 def test_masked_shrunk_and_resumed_runs_agree(capsys):
@@ -78,6 +84,35 @@ def test_a_compiled_step_sees_the_resize():
     torch.testing.assert_close(
         train(lambda module: torch.compile(module, backend="eager")), train(lambda module: module)
     )
+
+
+def test_a_compiled_step_skips_the_unread_tokens():
+    flops = []
+
+    def counting(graph, _):
+        def call(*inputs):
+            with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+                results = graph(*inputs)
+            flops.append(counter.get_total_flops())
+            return results
+
+        return call
+
+    torch.compiler.reset()
+    module = torch.compile(transformer(), backend=counting)
+    run(TOKENS | {"shrink_at_target": True}, module=module, limit_val_batches=0)
+    assert 0 < flops[-1] < 0.9 * flops[0]
+
+
+def test_tokens_that_only_the_training_step_reads_stay():
+    class Patches(Module):
+        def training_step(self, batch):
+            return super().training_step(batch) + self.network.forward_features(batch[0])[:, 1:].square().mean()
+
+    module = Patches()
+    module.network = transformer().network
+    run(TOKENS | {"shrink_at_target": True}, module=module)
+    assert module.network.forward_features(IMAGES).shape == transformer().network.forward_features(IMAGES).shape
 
 
 def test_only_recover_asks_for_recovery():
