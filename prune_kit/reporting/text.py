@@ -37,7 +37,10 @@ def describe_cut(summary: Mapping[str, Any]) -> list[str]:
     if gone := [block["name"] for block in summary.get("blocks", ()) if block["removed"]]:
         lines.append(f"Removed {len(gone)} of {len(summary['blocks'])} blocks: {', '.join(gone)}.")
     if modules := summary.get("first_token"):
-        lines.append(f"The outputs need only the first token of {', '.join(modules)}, so the others are skipped.")
+        lines.append(
+            f"The outputs need only the first token of {', '.join(modules)}, so the others are skipped. "
+            "Their last hidden states mean nothing."
+        )
     if layers := [layer["name"] for layer in summary.get("unconvertible", ())]:
         listed = ", ".join(layers[:8]) + ", …" * (len(layers) > 8)
         lines.append(f"torch.sparse can't convert {len(layers)} of the 2:4 layers: {listed}.")
