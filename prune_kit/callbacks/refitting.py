@@ -56,7 +56,8 @@ def _samples(trainer: Trainer, batch: Any) -> Array | list[Array]:
                 return fields
         batch = next(part for part, field in zip(parts, fields) if field is largest)
         others = [part for part in parts if part is not batch]
-        sizes |= {len(part) for part in others if isinstance(part, list | tuple | Array) and getattr(part, "ndim", 1)}
+        sized = [part for part in others if isinstance(part, list | tuple | Array)]
+        sizes |= {len(part) for part in sized if getattr(part, "ndim", None) != 0}
     return largest
 
 
