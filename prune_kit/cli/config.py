@@ -129,4 +129,7 @@ class Parser(LightningArgumentParser):
                 message += f". Did you mean {nearest[0]}?"
         if name := re.search(r'(?s)key "model".*Expected a dot import path string: (\w+)', message):
             message += f"\nA torchvision model's name goes in model.arch: --model.arch {name[1]}"
+        if re.search(r'(?s)"data":.*(Expected a dot import path string|Unexpected import path format)', message):
+            section = "{class_path: prune_kit.recipes.ImageFolder, init_args: {root: FOLDER}}"
+            message += f"\nIn a config, a folder of images is written as data: {section}"
         raise ValueError(message) from ex

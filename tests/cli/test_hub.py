@@ -159,5 +159,16 @@ def test_photos_take_the_input_shape(command, model):
 
 def test_photos_take_the_classifiers_shape(command):
     write_images(Path("photos"))
-    Path("run.yaml").write_text("model: {arch: squeezenet1_1, image_shape: [3, 32, 48]}\ndata: photos")
+    data = "{class_path: prune_kit.recipes.ImageFolder, init_args: {root: photos, num_workers: 0}}"
+    Path("run.yaml").write_text(f"model: {{arch: squeezenet1_1, image_shape: [3, 32, 48]}}\ndata: {data}")
     assert LoadedModel("run.yaml").training_batches(1)[0][0].shape[2:] == (32, 48)
+
+
+@pytest.mark.parametrize("line", ["fit --config run.yaml", "inspect run.yaml"])
+@pytest.mark.parametrize("folder", ["photos", "./photos"])
+def test_a_config_that_names_a_bare_folder_is_told_the_form(command, line, folder):
+    write_images(Path("photos"))
+    Path("run.yaml").write_text(f"data: {folder}")
+    advice = command(line, fails=True).partition("is written as ")[2]
+    Path("run.yaml").write_text(advice.replace("FOLDER", folder))
+    assert LoadedModel("run.yaml").data.root.samefile("photos")
