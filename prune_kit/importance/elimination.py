@@ -27,14 +27,15 @@ def eliminate(readers: list[tuple[Tensor, Tensor, Tensor]], count: int) -> tuple
         size = max(1, int(len(left) * ROUND_SHARE), int(count * SMALLEST_ROUND))
         lowest, chosen = (part[:size] for part in torch.sort(estimates, stable=True))
         # Two copies of a channel are each free to remove, but not both. Put off whatever turns out dearer together.
-        together = sum(_factor(*block, chosen)[2] for block in blocks)
-        fair = together <= 2 * lowest[-1]
+        factors = [_factor(*block, chosen) for block in blocks]
+        fair = sum(added for _, _, added in factors) <= 2 * lowest[-1]
         fair[0] = True
-        chosen = chosen[fair]
+        if len(chosen := chosen[fair]) < len(fair):
+            factors = [_factor(*block, chosen) for block in blocks]
         rest = torch.ones_like(left, dtype=torch.bool).index_fill_(0, chosen, False).nonzero()[:, 0]
-        blocks, added = map(list, zip(*(_without(*block, chosen, rest) for block in blocks)))
+        blocks = [_without(*block, *factor[:2], chosen, rest) for block, factor in zip(blocks, factors)]
         order.append(left[chosen])
-        losses.append(torch.stack(added).sum(0))
+        losses.append(torch.stack([added for _, _, added in factors]).sum(0))
         left = left[rest]
     return torch.cat(order).cpu().numpy(), torch.cat(losses).cpu().double().numpy()
 
@@ -54,12 +55,12 @@ def _factor(inverse: Tensor, weight: Tensor, chosen: Tensor) -> tuple[Tensor, Te
     return factor, whitened, whitened.square().sum((0, 2)).view(len(chosen), -1).sum(1)
 
 
-def _without(inverse: Tensor, weight: Tensor, chosen: Tensor, rest: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
-    factor, whitened, losses = _factor(inverse, weight, chosen)
+def _without(
+    inverse: Tensor, weight: Tensor, factor: Tensor, whitened: Tensor, chosen: Tensor, rest: Tensor
+) -> tuple[Tensor, Tensor]:
     across = inverse[:, chosen][:, :, :, rest].flatten(3).flatten(1, 2)
     across = torch.linalg.solve_triangular(factor, across, upper=False)
     inverse, weight = inverse[:, rest][:, :, :, rest], weight[:, :, rest]
-    return (
-        inverse - (across.mT @ across).view(inverse.shape),
-        weight - (whitened.mT @ across).view(weight.shape),
-    ), losses
+    return inverse.sub_((across.mT @ across).view(inverse.shape)), weight.sub_(
+        (whitened.mT @ across).view(weight.shape)
+    )

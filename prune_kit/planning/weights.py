@@ -130,15 +130,15 @@ class WeightPruning(Strategy):
         scores = self._scores(criterion, inputs, across_layers)
         # Sparsity is rounded, as in torch.nn.utils.prune. A budget is met from below.
         to_whole = round if options.sparsity is not None else math.ceil
-        if options.granularity == "2:4":
-            drop = torch.cat([self._two_of_four(*pair, progress) for pair in zip(self.layers, self._split(scores))])
-        elif across_layers:
-            drop = self._lowest_overall(scores, to_whole(progress * self._goal))
+        if across_layers:
+            keep, self._removed = self._without_lowest(scores, to_whole(progress * self._goal))
+        elif options.granularity == "2:4":
+            drops = [self._two_of_four(*pair, progress) for pair in zip(self.layers, self._split(scores))]
+            keep, self._removed = self._without(torch.cat(drops))
         else:
             counts = [to_whole(count) for count in self._equal_shares(progress * self._goal)]
-            drop = torch.cat([lowest(part, count) for part, count in zip(scores.split(self._lengths), counts)])
-        self._keep &= drop.logical_not_()
-        self._count()
+            keep, self._removed = self._without(torch.cat(list(map(lowest, scores.split(self._lengths), counts))))
+        self._keep.copy_(keep)
 
     def _equal_shares(self, amount: float) -> list[float]:
         """The same fraction of every layer, with the others making up for those that meet their limit."""
@@ -150,13 +150,18 @@ class WeightPruning(Strategy):
                 return np.where(full, self._most, fraction * lengths).tolist()
             full |= over
 
-    def _lowest_overall(self, scores: Tensor, amount: int) -> Tensor:
+    def _without(self, drop: Tensor) -> tuple[Tensor, np.ndarray]:
+        """What would stay, in the memory of `drop`, and how many entries each layer would have lost."""
+        keep = drop.logical_not_().logical_and_(self._keep)
+        return keep, self._count_removed(keep)
+
+    def _without_lowest(self, scores: Tensor, amount: int) -> tuple[Tensor, np.ndarray]:
         parts = scores.split(self._lengths)
         while True:
-            drop = lowest(scores, amount, self._lengths, self._worth.tolist())
-            over = np.flatnonzero(self._counts(drop) > np.maximum(self._most, self._removed))
+            keep, removed = self._without(lowest(scores, amount, self._lengths, self._worth.tolist()))
+            over = np.flatnonzero(removed > np.maximum(self._most, self._removed))
             if not len(over):
-                return drop
+                return keep, removed
             for index in over:  # put what a layer must keep out of reach, and choose again
                 allowed = max(self._most[index], self._removed[index])
                 parts[index].masked_fill_(~lowest(parts[index], int(allowed)), math.inf)
@@ -169,11 +174,8 @@ class WeightPruning(Strategy):
             return doomed
         return lowest(scores.flatten().masked_fill(~doomed, math.inf), round(progress * len(doomed) / 2))
 
-    def _counts(self, flags: Tensor) -> np.ndarray:
-        return torch.stack([part.count_nonzero() for part in flags.split(self._lengths)]).cpu().numpy()
-
-    def _count(self) -> None:
-        self._removed = self._lengths - self._counts(self._keep)
+    def _count_removed(self, keep: Tensor) -> np.ndarray:
+        return self._lengths - torch.stack([part.count_nonzero() for part in keep.split(self._lengths)]).cpu().numpy()
 
     def masks(self, device: torch.device) -> list[Tensor]:
         if self._keep.device != device:
@@ -236,7 +238,7 @@ class WeightPruning(Strategy):
             for name, size in zip(self.masked, self._lengths)
         ]
         self._keep.copy_(torch.from_numpy(np.concatenate([part.astype(bool) for part in parts])))
-        self._count()
+        self._removed = self._count_removed(self._keep)
 
 
 def _add_traced_layers(layers: list[Layer], model: nn.Module, tracer: Tracer) -> dict[str, int]:

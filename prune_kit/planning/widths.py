@@ -76,5 +76,7 @@ class WidthSteps:
 
     def rising(self, priority: np.ndarray) -> np.ndarray:
         """Undo any dips that rounding left along a group's steps."""
-        runs = np.split(priority, np.flatnonzero(np.diff(self.group)) + 1)
-        return np.concatenate([np.maximum.accumulate(run) for run in runs])
+        # Complex numbers compare by their real part first, so each group starts anew.
+        pairs = self.group.astype(np.complex128)
+        pairs.imag = priority
+        return np.maximum.accumulate(pairs).imag
