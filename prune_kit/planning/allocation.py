@@ -16,6 +16,7 @@ CLOSE_ENOUGH = 0.02  # of the dense cost; a wider gap below the budget is worth 
 # keeps less than this much of what it would keep if all groups were cut alike.
 EVEN_SHARE = 0.75
 MEASURED_EVEN_SHARE = 0.5  # where losses were measured at the model's output, and so deserve more trust
+DEEP_CUT = 1 / 6  # of the units kept. Losses are measured in a mostly whole model, and say little this far down.
 # What a unit costs depends on its neighbours' widths, so a long way down is priced anew at each such factor.
 STAGE = 0.7
 MOST_ABOVE_EVEN = 1.1
@@ -50,7 +51,8 @@ class Allocator:
     def by_loss(self, budget: float, losses: np.ndarray, measured: bool) -> np.ndarray:
         """The steps that lose the least for what they save go first. `losses` is for a unit on each step."""
         steps, cost, even, kept = self.steps, self.cost, self.evenly(budget), self.start
-        floor = np.maximum(self.floor, steps.at_least((MEASURED_EVEN_SHARE if measured else EVEN_SHARE) * even))
+        share = MEASURED_EVEN_SHARE if measured and even.sum() > DEEP_CUT * steps.sizes.sum() else EVEN_SHARE
+        floor = np.maximum(self.floor, steps.at_least(share * even))
         stages = max(1, math.ceil(math.log(max(budget, cost.total(even)) / cost.total(kept), STAGE)))
         for remaining in reversed(range(stages)):
             prices = cost.unit_prices(kept, steps.group, steps.upper, steps.lower)

@@ -246,3 +246,14 @@ def test_a_few_held_out_samples_come_from_throughout_sorted_data():
 
 def test_a_leading_scalar_is_no_batch():
     assert samples_in(Example((torch.tensor(0.5), torch.zeros(6, 3)))) == 6
+
+
+@pytest.mark.parametrize(("kept", "narrowest"), [(48, 24), (8, 6)])
+def test_a_layer_that_seems_idle_keeps_half_of_an_even_width_and_more_in_a_deep_cut(kept, narrowest):
+    def forward(net, x):
+        return net.busy(x) + 1e-3 * net.idle(x)
+
+    branches = {name: nn.Sequential(nn.Linear(128, 96), nn.ReLU(), nn.Linear(96, 128)) for name in ("busy", "idle")}
+    x = torch.randn(1024, 128)
+    small = prune(Net(forward, **branches), x[:1], [x], sparsity=1 - kept / 96, round_to=1)
+    assert (small.idle[0].out_features, small.busy[0].out_features) == (narrowest, 2 * kept - narrowest)
