@@ -24,6 +24,7 @@ from prune_kit.callbacks.record import Record
 from prune_kit.callbacks.resizing import Resizer, live_plan, recompile_if_hooked, replay
 from prune_kit.callbacks.sampling import network_calls, training_batches
 from prune_kit.callbacks.settings import Settings
+from prune_kit.callbacks.statistics import refresh_statistics
 from prune_kit.compat.lightning import around
 from prune_kit.engine import Engine
 from prune_kit.importance.penalty import group_lasso
@@ -176,6 +177,9 @@ class Run:
 
     def _step(self, progress: float, batches: Iterable[Any] | None) -> None:
         calls = None if batches is None else network_calls(self.trainer, self.usage, batches)
+        if calls and self.is_learning:
+            with self.trainer.precision_plugin.forward_context():
+                refresh_statistics(self.engine.model, calls, self.engine.example.outside)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Pruning changed the model a lot")  # its advice is to fine-tune
             self.engine.step(progress, calibration=calls)
