@@ -157,7 +157,7 @@ class Engine:
         return Repair(batches, self.strategy.refitted, self.analysis.ignored, self.options.recover)
 
     def _rescale_magnitudes(self) -> None:
-        if not self.shrunk and any(layer.magnitude for layer in self.strategy.layers):
+        if not self.shrunk and self.strategy.has_weight_norm:
             masks = list(zip(self.strategy.masked, self.strategy.masks(device_of(self.model))))
             rescale_magnitudes(self._live.by_name(), self.strategy.layers, masks)
 

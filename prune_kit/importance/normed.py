@@ -11,8 +11,6 @@ from prune_kit.model.layers import Layer, folded, pair_sums
 
 
 def with_magnitudes(inputs: ScoringInputs, layers: Sequence[Layer]) -> ScoringInputs:
-    if not any(layer.magnitude for layer in layers):
-        return inputs
     tensors = folded(inputs.tensors(), layers)
     weights = [whole(tensors[layer.weight]) for layer in layers]
     return replace(inputs, weights=weights, l1=None if inputs.l1 is None else pair_sums(weights).flat)

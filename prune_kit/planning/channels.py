@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from prune_kit.graph.channels import FIXED
 from prune_kit.importance.criteria import Criterion, Lamp
 from prune_kit.importance.inputs import ScoringInputs
-from prune_kit.importance.normed import with_magnitudes
 from prune_kit.importance.units import UnitScorer
 from prune_kit.model.naming import layer_name
 from prune_kit.options import Options
@@ -113,7 +112,7 @@ class ChannelPruning(Strategy):
         return self._scorer.reduce(values)
 
     def _scores(self, criterion: Criterion, inputs: ScoringInputs) -> np.ndarray:
-        inputs = inputs if criterion.needs_gradients else with_magnitudes(inputs, self.layers)
+        inputs = self._as_computed(criterion, inputs)
         return criterion.of_units(self._scorer, inputs, self._scorer.l1(inputs), self.keep)
 
     def removal_order(self, criterion: Criterion, inputs: ScoringInputs) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from prune_kit.importance.criteria import Criterion
 from prune_kit.importance.inputs import ScoringInputs
+from prune_kit.importance.normed import with_magnitudes
 from prune_kit.model.layers import Layer
 from prune_kit.recovery.repair import Cut, Repair, Repaired
 from prune_kit.surgery.plan import Plan
@@ -52,6 +54,15 @@ class Strategy(ABC):
         """`select`, and find the weights that make up for it. The caller restores the state if this raises."""
         self.select(progress, criterion, inputs)
         return repair(Cut(list(zip(self.masked, self.masks(repair.batches.device)))))
+
+    @cached_property
+    def has_weight_norm(self) -> bool:
+        return any(layer.magnitude for layer in self.layers)
+
+    def _as_computed(self, criterion: Criterion, inputs: ScoringInputs) -> ScoringInputs:
+        """Gradients belong to the stored tensors, so a criterion that needs them gets those."""
+        folds = self.has_weight_norm and not criterion.needs_gradients
+        return with_magnitudes(inputs, self.layers) if folds else inputs
 
     @property
     def refitted(self) -> list[Layer]:

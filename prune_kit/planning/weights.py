@@ -15,7 +15,6 @@ from prune_kit.graph.reasons import COMPUTED, remedy_for
 from prune_kit.graph.tracer import Tracer, trace
 from prune_kit.importance.criteria import Criterion
 from prune_kit.importance.inputs import ScoringInputs
-from prune_kit.importance.normed import with_magnitudes
 from prune_kit.importance.weights import ABOVE_ZERO, WeightScorer
 from prune_kit.model.layers import Layer, find_layers
 from prune_kit.model.naming import is_within, named_tensors
@@ -109,7 +108,7 @@ class WeightPruning(Strategy):
 
     def _scores(self, criterion: Criterion, inputs: ScoringInputs, across_layers: bool) -> Tensor:
         """A new float32 tensor: above zero for the entries still kept, zero for the others."""
-        inputs = inputs if criterion.needs_gradients else with_magnitudes(inputs, self.layers)
+        inputs = self._as_computed(criterion, inputs)
         scores = criterion.of_weights(self._scorer, inputs, self._scorer.l1(inputs))
         if across_layers and criterion.grows_with_size and len(set(self._entry_weights)) > 1:
             # By the mean, or a 1×1 kernel would always go before a 3×3.
