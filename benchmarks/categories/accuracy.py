@@ -1,4 +1,7 @@
-"""Top-1 on Fashion-MNIST's test set after pruning, against Torch-Pruning and against training from scratch."""
+"""Top-1 on Fashion-MNIST's test set after pruning, against Torch-Pruning and against training from scratch.
+
+`ACCURACY_CONTESTANTS` may pick some by name, such as `callback_from_random,speedup`. The dense models always train.
+"""
 
 import logging
 import tempfile
@@ -10,7 +13,7 @@ from multiprocessing import get_context
 from statistics import mean
 
 from benchmarks import contestants as run_by
-from benchmarks.catalogue import Row, failure
+from benchmarks.catalogue import Row, chosen, failure
 from benchmarks.contestants import Case
 
 NEEDS_GPU = True
@@ -26,6 +29,7 @@ FROM_DENSE = (
     *(run_by.distilled_from_dense, run_by.callback_from_dense, run_by.one_shot),
     *(run_by.ramp_from_dense, run_by.peer_from_dense, run_by.peer_one_shot),
 )
+AT_SPEEDUP = (run_by.speedup, run_by.peer_speedup)
 
 
 def quiet() -> None:
@@ -33,11 +37,16 @@ def quiet() -> None:
     logging.disable(logging.WARNING)
 
 
+def wanted(contestants: Sequence[run_by.Contestant]) -> list[run_by.Contestant]:
+    names = chosen("ACCURACY_CONTESTANTS", [each.__name__ for each in (*FROM_RANDOM, *FROM_DENSE, *AT_SPEEDUP)])
+    return [each for each in contestants if each.__name__ in names]
+
+
 def cases(dense: Case, contestants: Sequence[run_by.Contestant]) -> list[Case]:
     trained, untrained = FEWER_MACS_TRAINED[dense.arch], FEWER_MACS_UNTRAINED[dense.arch]
     return [
         dense._replace(contestant=contestant, target=target, rate=trained.get(target))
-        for contestant in contestants
+        for contestant in wanted(contestants)
         for target in (untrained if contestant in (run_by.one_shot, run_by.peer_one_shot) else trained)
     ]
 
@@ -58,10 +67,10 @@ def runs(folder: str) -> Iterator[Row]:
                 pending |= {pool.submit(run_by.score, later): later for later in cases(case, FROM_DENSE)}
 
         # Timing needs the GPU to itself.
-        if timed := [case._replace(target=SPEEDUP) for case in bases if case.arch == "resnet18"]:
+        timed = [case._replace(target=SPEEDUP) for case in bases if case.arch == "resnet18"]
+        if tuned := [case._replace(contestant=each) for case in timed for each in wanted(AT_SPEEDUP)]:
             yield from pool.submit(run_by.prune_to_speedup, timed).result()
-        both = [case._replace(contestant=each) for case in timed for each in (run_by.speedup, run_by.peer_speedup)]
-        yield from pool.map(run_by.score, both)
+            yield from pool.map(run_by.score, tuned)
 
 
 def run() -> Iterator[Row]:

@@ -23,8 +23,8 @@ import prune_kit
 from benchmarks.catalogue import Row, chosen, device_times, failure
 from benchmarks.peer import peer_pruned
 from benchmarks.pretrained import normalised, pretrained
+from benchmarks.resized import Resized
 from prune_kit.graph.tracer import count_macs
-from prune_kit.ops.resizing import resize
 from prune_kit.pruner import pruned_copy
 from prune_kit.reporting.text import describe_cut
 
@@ -109,19 +109,6 @@ class Problem:
         for point in found.points[1:]:
             yield self.row(point.kind, point.model, cut=point.cut)
         yield self.row("search", found.model, **cost, evaluations=len(found.points), cut=found.best.cut)
-
-
-class Resized(nn.Module):
-    """The dense model on smaller images, with timm's resampling of any position embedding and our faster resize."""
-
-    def __init__(self, model: nn.Module, size: int) -> None:
-        super().__init__()
-        self.model, self.size = copy.deepcopy(model), size
-        if hasattr(model, "set_input_size"):
-            self.model.set_input_size(size)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model(resize(images, (self.size, self.size)))
 
 
 def run() -> Iterator[Row]:

@@ -1,10 +1,10 @@
-"""Top-1 on CIFAR-10 from a pretrained backbone or from random weights, beside the dense run and Torch-Pruning.
+"""Top-1 on CIFAR-10 from a pretrained backbone or from random weights, beside the dense run, smaller images and a peer.
 
 `CIFAR10` names a folder with train/ and test/, each with a folder for each class. The other variables are optional:
 
     TRANSFER_ROWS=half,vit            out of the keys of ROWS
     TRANSFER_SEEDS=0,1
-    TRANSFER_CONTESTANTS=callback     out of dense, callback and peer
+    TRANSFER_CONTESTANTS=callback     out of dense, callback, resized and peer (Torch-Pruning)
     TRANSFER_OPTIONS='[{}, {"distill": 1}]'   further options of the callback, with a run for each entry
     TRANSFER_HELD_OUT=1               score on 5,000 training images that no run trains on, to choose such options
 """
@@ -29,6 +29,7 @@ from benchmarks import cifar
 from benchmarks.catalogue import Row, chosen, device_times, failure
 from benchmarks.categories.accuracy import quiet
 from benchmarks.peer import peer_at_macs, peer_pruned, reinitialised
+from benchmarks.resized import Resized
 from prune_kit.callbacks import PruningCallback
 from prune_kit.graph.tracer import count_macs
 from prune_kit.latency.runtimes import Clock, clock
@@ -41,7 +42,7 @@ SIDE_BY_SIDE = 6
 RESNET = cifar.Recipe("resnet50", True, samples=20_000, size=128, batch=256, epochs=4, rate=1e-3)
 VIT = cifar.Recipe("vit_b", True, samples=20_000, size=224, batch=256, epochs=4, rate=1e-4)
 RANDOM = cifar.Recipe("resnet18", False, samples=50_000, size=32, batch=512, epochs=20, rate=0.2)
-# The recipe, the callback's options, and the share of the MACs that the peer keeps.
+# The recipe, the callback's options, and the share of the MACs that the peer and the smaller images keep.
 ROWS: dict[str, tuple[cifar.Recipe, dict[str, Any], float]] = {
     "random": (RANDOM, {"keep_macs": 1 / 16, "shrink_at_target": True}, 1 / 16),
     "half": (RESNET, {"keep_macs": 0.5}, 0.5),
@@ -63,19 +64,20 @@ class Case(NamedTuple):
     def is_timed(self) -> bool:
         """Such a run needs the GPU to itself."""
         return "speedup" in self.options or (
-            not self.seed and self.row in ("resnet50", "half") and self.contestant != "peer"
+            not self.seed and self.row in ("resnet50", "half") and self.contestant not in ("peer", "resized")
         )
 
 
 def cases() -> list[Case]:
     seeds = [int(seed) for seed in os.environ.get("TRANSFER_SEEDS", "0,1,2").split(",")]
-    contestants = chosen("TRANSFER_CONTESTANTS", ("dense", "callback", "peer"))
+    contestants = chosen("TRANSFER_CONTESTANTS", ("dense", "callback", "resized", "peer"))
     found: list[Case] = []
     for row in chosen("TRANSFER_ROWS", list(ROWS)):
         recipe, options, share = ROWS[row]
         for seed in seeds[:1] if row == "vit" else seeds:
             found.append(Case(recipe.model, "dense", seed, recipe, {}))
             found.append(Case(row, "peer", seed, recipe, {"keep_macs": share}))
+            found.append(Case(row, "resized", seed, recipe, {"keep_macs": share}))
             for more in json.loads(os.environ.get("TRANSFER_OPTIONS", "[{}]")):
                 found.append(Case(row, f"callback {more or ''}".strip(), seed, recipe, options | more))
     return [
@@ -92,12 +94,19 @@ def peer_network(case: Case, dense: nn.Module, image: Tensor) -> nn.Module:
     return model if case.recipe.is_pretrained else reinitialised(model)
 
 
+def resized_network(case: Case, dense: nn.Module, image: Tensor) -> nn.Module:
+    """At a multiple of 16, as a ViT's patches need, or of 8 for the small images of the run from random weights."""
+    step = 16 if case.recipe.is_pretrained else 8
+    return Resized(dense, round(image.shape[-1] * case.options["keep_macs"] ** 0.5 / step) * step)
+
+
 def train(case: Case, data: Path) -> tuple[Row, Path]:
     """The run's figures, and the file that holds its model."""
     training, test = cifar.splits(data)
     image, dense = case.recipe.inputs(test[0][:1]), case.recipe.network(case.seed)
     dense_macs = count_macs(dense, image)
-    model = peer_network(case, dense, image) if case.contestant == "peer" else dense
+    others = {"peer": peer_network, "resized": resized_network}
+    model = others[case.contestant](case, dense, image) if case.contestant in others else dense
     options = ({"runtime": served_seconds} if "speedup" in case.options else {}) | case.options
     pruning = [PruningCallback(**options, verbose=False)] if case.contestant.startswith("callback") else []
     start = time.perf_counter()
