@@ -21,6 +21,7 @@ def refresh_statistics(network: nn.Module, calls: Iterable[Example], outside: Co
         if isinstance(module, BatchNorm)
         and module.training
         and module.track_running_stats
+        and module.running_mean is not None
         and not is_within(name, outside)
     }
     if not norms:

@@ -37,11 +37,13 @@ def test_norms_that_are_frozen_outside_or_not_run_keep_theirs():
     network = Network()
     network.auxiliary, network.untracked = nn.BatchNorm2d(2), nn.BatchNorm2d(2, track_running_stats=False)
     network.auxiliary.running_mean += 3
+    network.body.append(nn.BatchNorm2d(32))
+    network.body[1][1].running_mean = network.body[1][1].running_var = None
     network.stem.eval()
     before = copy.deepcopy(network)
     refresh(network, outside=("body.0",))
     kept = [same_state(norm, old.state_dict()) for norm, old in zip(norms(network), norms(before))]
-    assert kept == [True, True, False, True, True]
+    assert kept == [True, True, True, False, True, True]
 
 
 def test_a_batch_with_nan_leaves_them_alone():
