@@ -69,6 +69,14 @@ class Graph:
         return np.array([len(group.units) for group in self.groups], dtype=np.int64)
 
     @cached_property
+    def starts(self) -> np.ndarray:
+        """The first unit of each group."""
+        return self.sizes.cumsum() - self.sizes
+
+    def count_by_group(self, flags: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(flags, self.starts, dtype=np.int64)
+
+    @cached_property
     def group_of_unit(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.groups)), self.sizes)
 

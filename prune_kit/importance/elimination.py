@@ -61,6 +61,6 @@ def _without(
     across = inverse[:, chosen][:, :, :, rest].flatten(3).flatten(1, 2)
     across = torch.linalg.solve_triangular(factor, across, upper=False)
     inverse, weight = inverse[:, rest][:, :, :, rest], weight[:, :, rest]
-    return inverse.sub_((across.mT @ across).view(inverse.shape)), weight.sub_(
-        (whitened.mT @ across).view(weight.shape)
-    )
+    inverse -= (across.mT @ across).view(inverse.shape)
+    weight -= (whitened.mT @ across).view(weight.shape)
+    return inverse, weight

@@ -70,9 +70,8 @@ class GroupTotals:
     """The count and the mean score of the units that each group has left."""
 
     def __init__(self, graph: Graph, scores: np.ndarray, keep: np.ndarray) -> None:
-        starts = graph.sizes.cumsum() - graph.sizes
-        self._graph, self.counts = graph, np.add.reduceat(keep, starts, dtype=np.int64)
-        self.means = np.maximum(np.add.reduceat(np.abs(scores) * keep, starts) / self.counts, 1e-300)
+        self._graph, self.counts = graph, graph.count_by_group(keep)
+        self.means = np.maximum(np.add.reduceat(np.abs(scores) * keep, graph.starts) / self.counts, 1e-300)
 
     def shares_of_rest(self, ordered: np.ndarray) -> np.ndarray:
         """Each unit's share of what is left of its group when its turn comes: the last few are worth the most."""

@@ -35,7 +35,7 @@ class Variants:
         """Which units stay makes no difference to the time, so the first of each group do."""
         graph, model = self._graph, self.edited(base or Plan())
         assert graph is not None
-        ends = graph.sizes.cumsum() - graph.sizes + kept
+        ends = graph.starts + kept
         slicing(graph, np.arange(graph.sizes.sum()) < ends[graph.group_of_unit], model).apply(model)
         return model
 

@@ -106,7 +106,7 @@ class ChannelPruning(Strategy):
     @property
     def kept(self) -> np.ndarray:
         """Units left in each group."""
-        return np.add.reduceat(self.keep, self.graph.sizes.cumsum() - self.graph.sizes, dtype=np.int64)
+        return self.graph.count_by_group(self.keep)
 
     def reduce(self, values: Sequence[Tensor]) -> Tensor:
         return self._scorer.reduce(values)

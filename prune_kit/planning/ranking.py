@@ -18,7 +18,7 @@ class Ranking:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._first = np.repeat(graph.sizes.cumsum() - graph.sizes, graph.sizes)
+        self._first = np.repeat(graph.starts, graph.sizes)
         self._place = np.arange(len(self._first)) - self._first
         self._sizes, self._shift = graph.sizes, len(graph.groups).bit_length() + 1
         self._low = (1 << int(graph.sizes.max()).bit_length()) - 1

@@ -136,5 +136,6 @@ def test_units_are_ranked_as_a_stable_sort_ranks_them(groups):
     group = np.repeat(np.arange(groups), sizes)
     scores = random.integers(-20, 20, len(group)) * 10.0 ** random.integers(-300, 300, groups)[group]
     keep = random.random(len(group)) < 0.8
-    ranking = Ranking(SimpleNamespace(sizes=sizes, groups=sizes, group_of_unit=group))
+    starts = np.searchsorted(group, np.arange(groups))
+    ranking = Ranking(SimpleNamespace(sizes=sizes, starts=starts, groups=sizes, group_of_unit=group))
     np.testing.assert_array_equal(ranking.order(scores, keep), np.lexsort((np.where(keep, scores, -np.inf), group)))
