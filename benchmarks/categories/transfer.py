@@ -64,20 +64,19 @@ class Case(NamedTuple):
     def is_timed(self) -> bool:
         """Such a run needs the GPU to itself."""
         return "speedup" in self.options or (
-            not self.seed and self.row in ("resnet50", "half") and self.contestant not in ("peer", "resized")
+            not self.seed and self.row in ("resnet50", "half") and self.contestant not in BASELINES
         )
 
 
 def cases() -> list[Case]:
     seeds = [int(seed) for seed in os.environ.get("TRANSFER_SEEDS", "0,1,2").split(",")]
-    contestants = chosen("TRANSFER_CONTESTANTS", ("dense", "callback", "resized", "peer"))
+    contestants = chosen("TRANSFER_CONTESTANTS", ("dense", "callback", *BASELINES))
     found: list[Case] = []
     for row in chosen("TRANSFER_ROWS", list(ROWS)):
         recipe, options, share = ROWS[row]
         for seed in seeds[:1] if row == "vit" else seeds:
             found.append(Case(recipe.model, "dense", seed, recipe, {}))
-            found.append(Case(row, "peer", seed, recipe, {"keep_macs": share}))
-            found.append(Case(row, "resized", seed, recipe, {"keep_macs": share}))
+            found += [Case(row, name, seed, recipe, {"keep_macs": share}) for name in BASELINES]
             for more in json.loads(os.environ.get("TRANSFER_OPTIONS", "[{}]")):
                 found.append(Case(row, f"callback {more or ''}".strip(), seed, recipe, options | more))
     return [
@@ -100,13 +99,15 @@ def resized_network(case: Case, dense: nn.Module, image: Tensor) -> nn.Module:
     return Resized(dense, round(image.shape[-1] * case.options["keep_macs"] ** 0.5 / step) * step)
 
 
+BASELINES = {"peer": peer_network, "resized": resized_network}
+
+
 def train(case: Case, data: Path) -> tuple[Row, Path]:
     """The run's figures, and the file that holds its model."""
     training, test = cifar.splits(data)
     image, dense = case.recipe.inputs(test[0][:1]), case.recipe.network(case.seed)
     dense_macs = count_macs(dense, image)
-    others = {"peer": peer_network, "resized": resized_network}
-    model = others[case.contestant](case, dense, image) if case.contestant in others else dense
+    model = BASELINES[case.contestant](case, dense, image) if case.contestant in BASELINES else dense
     options = ({"runtime": served_seconds} if "speedup" in case.options else {}) | case.options
     pruning = [PruningCallback(**options, verbose=False)] if case.contestant.startswith("callback") else []
     start = time.perf_counter()
