@@ -24,6 +24,7 @@ from prune_kit.callbacks.ranks import Ranks
 from prune_kit.compat.collectives import alone
 from prune_kit.reporting import table
 from tests.callbacks.helpers import Module, fit, large_images, loader, transformer
+from tests.callbacks.test_refitting import new_head
 from tests.engine.helpers import macs
 
 DEVICE, COUNT = ("cuda", 1) if "cuda" in sys.argv else ("cpu", 2)
@@ -120,6 +121,7 @@ def run(module, options, path=None, folder=None, **trainer):
         "small": pruning.pruner.shrink().cpu().state_dict(),
         "sums": {name: sums.cpu() for name, sums in pruning.filter_sums.items()},
         "timed": len(timed),
+        "refitted": pruning.pruner.summary()["drift"] is not None,
     }
 
 
@@ -141,6 +143,7 @@ def compiled():
 
 
 SHRINK = {"shrink_at_target": True}
+NO_SCHEDULE = {"start_epoch": None, "end_epoch": None}
 AT_START = {"start_epoch": 0, "end_epoch": 0}
 RESIZED = {"dimensions": ["blocks", "resolution"], "keep_macs": 0.35}
 CASES = {
@@ -148,7 +151,9 @@ CASES = {
     "ddp, shrunk": lambda: ddp(SHRINK, exact, folder="ddp", precision="64-true"),
     "ddp, shrunk, resumed": lambda: ddp(SHRINK, exact, path="ddp/epoch=2.ckpt", precision="64-true"),
     "ddp, compiled": lambda: ddp(SHRINK, compiled),
-    "ddp, default ramp": lambda: ddp({"start_epoch": None, "end_epoch": None}),
+    "ddp, default ramp": lambda: ddp(NO_SCHEDULE),
+    "ddp, new head": lambda: ddp(NO_SCHEDULE, new_head),
+    "ddp, new head, synced norms": lambda: ddp(NO_SCHEDULE, new_head, sync_batchnorm=True),
     "ddp, random": lambda: ddp({"criterion": "random"}),
     "ddp, taylor": lambda: ddp({"criterion": "taylor", "penalty": 1e-4}),
     "ddp, calibrated": lambda: ddp({"calibration_batches": 2, "distill": 1.0}),

@@ -38,7 +38,7 @@ def same(first, second):
 
 
 def check_runs(first, last, strategy):
-    assert len(first) >= sum(name.startswith(strategy) for name in CASES) - {"ddp": 3, "fsdp": 2}[strategy]
+    assert len(first) >= sum(name.startswith(strategy) for name in CASES) - {"ddp": 4, "fsdp": 2}[strategy]
     assert not {name: result for name, result in first.items() if isinstance(result, str)}
     for name, result in first.items():
         same(result["weights"], last[name]["weights"])
@@ -55,6 +55,8 @@ def test_ddp(device, tmp_path):
 
     torch.testing.assert_close(first["ddp, shrunk"]["small"], first["ddp"]["small"])
     torch.testing.assert_close(first["ddp, sharded optimizer"]["small"], first["ddp"]["small"])
+    assert all(result["refitted"] for name, result in first.items() if "new head" in name)
+    assert not first["ddp, default ramp"]["refitted"]
     assert first["ddp, resized"]["weights"]["network.pos_embed"].shape[1] < 17
     if device.type == "cpu":  # cuDNN's gradients are not the same to the bit
         same(first["ddp, shrunk, resumed"]["weights"], first["ddp, shrunk"]["weights"])
