@@ -42,13 +42,13 @@ SIDE_BY_SIDE = 6
 RESNET = cifar.Recipe("resnet50", True, samples=20_000, size=128, batch=256, epochs=4, rate=1e-3)
 VIT = cifar.Recipe("vit_b", True, samples=20_000, size=224, batch=256, epochs=4, rate=1e-4)
 RANDOM = cifar.Recipe("resnet18", False, samples=50_000, size=32, batch=512, epochs=20, rate=0.2)
-# The recipe, the callback's options, and the share of the MACs that the peer and the smaller images keep.
-ROWS: dict[str, tuple[cifar.Recipe, dict[str, Any], float]] = {
-    "random": (RANDOM, {"keep_macs": 1 / 16, "shrink_at_target": True}, 1 / 16),
-    "half": (RESNET, {"keep_macs": 0.5}, 0.5),
-    "quarter": (RESNET, {"keep_macs": 0.25}, 0.25),
-    "blocks": (RESNET, {"speedup": 1.5, "dimensions": ["channels", "blocks"]}, 0.35),
-    "vit": (VIT, {"speedup": 1.5, "dimensions": "all", "shrink_at_target": True}, 0.6),
+# The recipe, the callback's options, the share of the MACs that the peer keeps, and an image size of about that speed.
+ROWS: dict[str, tuple[cifar.Recipe, dict[str, Any], float, int]] = {
+    "random": (RANDOM, {"keep_macs": 1 / 16, "shrink_at_target": True}, 1 / 16, 20),
+    "half": (RESNET, {"keep_macs": 0.5}, 0.5, 112),
+    "quarter": (RESNET, {"keep_macs": 0.25}, 0.25, 80),
+    "blocks": (RESNET, {"speedup": 1.5, "dimensions": ["channels", "blocks"]}, 0.35, 96),
+    "vit": (VIT, {"speedup": 1.5, "dimensions": "all", "shrink_at_target": True}, 0.6, 176),
 }
 TIMED_PIXELS = 1024 * 128**2
 
@@ -73,10 +73,10 @@ def cases() -> list[Case]:
     contestants = chosen("TRANSFER_CONTESTANTS", ("dense", "callback", *BASELINES))
     found: list[Case] = []
     for row in chosen("TRANSFER_ROWS", list(ROWS)):
-        recipe, options, share = ROWS[row]
+        recipe, options, share, size = ROWS[row]
         for seed in seeds[:1] if row == "vit" else seeds:
             found.append(Case(recipe.model, "dense", seed, recipe, {}))
-            found += [Case(row, name, seed, recipe, {"keep_macs": share}) for name in BASELINES]
+            found += [Case(row, name, seed, recipe, {"keep_macs": share, "size": size}) for name in BASELINES]
             for more in json.loads(os.environ.get("TRANSFER_OPTIONS", "[{}]")):
                 found.append(Case(row, f"callback {more or ''}".strip(), seed, recipe, options | more))
     return [
@@ -93,13 +93,7 @@ def peer_network(case: Case, dense: nn.Module, image: Tensor) -> nn.Module:
     return model if case.recipe.is_pretrained else reinitialised(model)
 
 
-def resized_network(case: Case, dense: nn.Module, image: Tensor) -> nn.Module:
-    """At a multiple of 16, as a ViT's patches need, or of 8 for the small images of the run from random weights."""
-    step = 16 if case.recipe.is_pretrained else 8
-    return Resized(dense, round(image.shape[-1] * case.options["keep_macs"] ** 0.5 / step) * step)
-
-
-BASELINES = {"peer": peer_network, "resized": resized_network}
+BASELINES = {"peer": peer_network, "resized": lambda case, dense, _: Resized(dense, case.options["size"])}
 
 
 def train(case: Case, data: Path) -> tuple[Row, Path]:
