@@ -1,4 +1,4 @@
-# For a pretrained backbone under a new head: train for 60% of the run, cut once to half the MACs with a refit,
+# For a pretrained backbone under a new head: train for 45% of the run, cut once to half the MACs with a refit,
 # and train the smaller model from there. Giving a schedule or a criterion would replace that with the ramp.
 trainer:
   callbacks+:

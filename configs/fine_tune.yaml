@@ -1,5 +1,5 @@
 # A short fine-tuning of a pretrained ResNet-50 on your own images, which ends with half its MACs. Meant for a GPU.
-# The dense model learns for 60% of the run, and is then cut once, with a refit.
+# The dense model learns for 45% of the run, and is then cut once, with a refit.
 # Pass --data.root FOLDER, with one subfolder per class.
 seed_everything: 0
 model:

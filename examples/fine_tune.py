@@ -39,7 +39,7 @@ seed_everything(0)
 data = ImageFolder(root=sys.argv[1], image_size=128, batch_size=64, num_workers=0)
 data.setup("fit")
 
-# The dense model learns for 60% of the run. It is then cut once, and refitted on training batches.
+# The dense model learns for 45% of the run. It is then cut once, and refitted on training batches.
 pruning = PruningCallback(keep_macs=0.5)
 Trainer(max_epochs=4, devices=1, callbacks=[pruning]).fit(FineTuning(len(data.classes)), data)
 prune_kit.save(pruning.pruner.shrink().network, "pruned.pt")

@@ -119,7 +119,7 @@ def test_fine_tune(example, monkeypatch):
     folder = prune_kit.recipes.ImageFolder
     monkeypatch.setattr(prune_kit.recipes, "ImageFolder", lambda **options: folder(**options | {"image_size": 32}))
     script = example("fine_tune", str(write_images(Path("images"), count=3)))
-    assert [row["progress"] for row in script["pruning"].history] == [0, 0, 1, 1]
+    assert [row["progress"] for row in script["pruning"].history] == [0, 1, 1, 1]
     assert script["pruning"].pruner.summary()["drift"]
     dense = partial(build, num_classes=len(script["data"].classes))
     assert macs(prune_kit.load(dense(), "pruned.pt"), 1, 3, 32, 32) <= 0.5 * macs(dense(), 1, 3, 32, 32)

@@ -14,7 +14,7 @@ from prune_kit.options import check_count, check_number
 # An early ramp of many small events measured best: see docs/accuracy.md.
 DEFAULT_START, DEFAULT_END = Fraction(5, 100), Fraction(30, 100)  # of the run
 # Of the run, before the single cut of a model that has yet to learn its task. The dense model learns that faster.
-LEARNING = Fraction(3, 5)
+LEARNING = Fraction(45, 100)
 EVENTS = 100
 EVENTS_WITH_A_REFIT = 8  # each takes seconds
 

@@ -61,7 +61,7 @@ def test_a_trained_model_gets_one_event_at_once(device, build):
 
 @pytest.mark.parametrize(
     ("length", "step"),
-    [({}, 19), ({"max_epochs": 5}, 12), ({"max_epochs": 2}, 4), ({"max_epochs": 1}, 2), ({"max_steps": 12}, 7)],
+    [({}, 14), ({"max_epochs": 5}, 9), ({"max_epochs": 2}, 3), ({"max_epochs": 1}, 1), ({"max_steps": 12}, 5)],
     ids=str,
 )
 def test_a_new_head_trains_before_the_one_event(length, step):
