@@ -42,8 +42,9 @@ def main(args: Sequence[str] | None = None) -> int:
         require("cli", "The prune-kit command")
         from prune_kit.cli.shorthand import spelt_out
 
+        module = _VERBS[verb][0]
         with plain_hyperparameters():  # for the checkpoints that Lightning reads
-            import_module(f"prune_kit.cli.{_VERBS[verb][0]}").run(verb, spelt_out(args[1:]))
+            import_module(f"prune_kit.cli.{module}").run(verb, spelt_out(args[1:], module == "runs"))
     except user_errors() as error:
         if os.environ.get("PRUNE_KIT_DEBUG"):
             raise

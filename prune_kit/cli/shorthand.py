@@ -10,7 +10,9 @@ from prune_kit.cli.origins import CLASSIFIER, FOLDER
 from prune_kit.recipes.hub import is_hub_model, lasting_name
 
 
-def spelt_out(args: Sequence[str]) -> list[str]:
+def spelt_out(args: Sequence[str], has_model_flag: bool) -> list[str]:
+    if has_model_flag and args and _is_hub_name_or_folder(args[0]):  # first, as the other commands take it
+        args = ["--model", *args]
     words = [part for arg in args for part in (arg.split("=", 1) if re.match("--(data|model)=", arg) else [arg])]
     result = []
     for flag, word in zip(["", *words], words):

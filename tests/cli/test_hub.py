@@ -71,6 +71,14 @@ def test_fit_trains_a_new_head_whose_classes_keep_their_numbers(command, write):
     assert "no class called 'pink'" in command("validate --ckpt_path pruned.pt", fails=True)
 
 
+def test_the_training_commands_also_take_the_model_first(command):
+    dense = write_timm(Path("model"))
+    write_images(Path("photos"))
+    scored = command(f"validate model --data photos {QUIET} --trainer.logger false").replace("│", "")
+    assert float(scored.partition("val_loss")[2].split()[0]) == loss_of(dense, ["red", "green", "blue"])
+    assert "unrecognized arguments: configs/digits.yaml" in command("fit configs/digits.yaml", fails=True)
+
+
 def test_a_hub_name_is_fetched_by_its_library(command, monkeypatch):
     dense = write_timm(Path("cache"))
 
