@@ -30,15 +30,17 @@ def launch(folder, device, strategy):
         finally:
             if parent.returncode is None:
                 os.killpg(parent.pid, signal.SIGKILL)
-    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2 if device.type == "cpu" else 1)]
+    ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(2 if device.type == "cpu" else 1)]
+    wanted = {name for name in CASES if name.startswith(strategy)}
+    assert wanted - ranks[0].keys() == {name for name in wanted if device.type == "cpu" and "synced" in name}
+    return ranks
 
 
 def same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-def check_runs(first, last, strategy):
-    assert len(first) >= sum(name.startswith(strategy) for name in CASES) - {"ddp": 4, "fsdp": 2}[strategy]
+def check_runs(first, last):
     assert not {name: result for name, result in first.items() if isinstance(result, str)}
     for name, result in first.items():
         same(result["weights"], last[name]["weights"])
@@ -51,7 +53,7 @@ def test_ddp(device, tmp_path):
     ranks = launch(tmp_path, device, "ddp")
     first, last = ranks[0], ranks[-1]
     assert [rank.pop(name) for rank in ranks for name in ("ddp, answers", "ddp, patience")] == [None] * 2 * len(ranks)
-    check_runs(first, last, "ddp")
+    check_runs(first, last)
 
     torch.testing.assert_close(first["ddp, shrunk"]["small"], first["ddp"]["small"])
     torch.testing.assert_close(first["ddp, sharded optimizer"]["small"], first["ddp"]["small"])
@@ -68,7 +70,7 @@ def test_fsdp(device, tmp_path):
     first, last = ranks[0], ranks[-1]
     assert "shrink_at_target can't be used with ModelParallelStrategy" in first.pop("fsdp, shrunk")
     assert "dimensions=['blocks', 'resolution'] can't be used with" in first.pop("fsdp, blocks")
-    check_runs(first, last, "fsdp")
+    check_runs(first, last)
     if device.type == "cpu":
         same(first["fsdp, resumed"]["weights"], first["fsdp"]["weights"])
 
