@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,11 @@ def chosen(variable: str, known: Sequence[str]) -> list[str]:
     if unknown := set(names) - set(known):
         raise ValueError(f"{variable} has {min(unknown)!r}; choose from {', '.join(known)}.")
     return names
+
+
+def data_folder() -> Path | None:
+    """The folder that `BENCHMARK_DATA` names, with checkouts of data sets and any local copies of models."""
+    return Path(os.environ["BENCHMARK_DATA"]) if "BENCHMARK_DATA" in os.environ else None
 
 
 def failure(error: BaseException) -> Row:

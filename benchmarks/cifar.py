@@ -15,6 +15,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
 
 from benchmarks import fashion
+from benchmarks.catalogue import data_folder
 from benchmarks.fashion import DEVICE
 from benchmarks.pretrained import normalised, pretrained
 from prune_kit.recipes.in_memory import shift_and_flip
@@ -36,7 +37,7 @@ class Recipe(NamedTuple):
     rate: float
 
     def network(self, seed: int) -> nn.Module:
-        model = pretrained(self.model) if self.is_pretrained else None
+        model = pretrained(self.model, data_folder()) if self.is_pretrained else None
         torch.manual_seed(seed)
         if model is None:
             model = classifier_network(self.model, None, CLASSES, 3, small_stem=True)

@@ -1,14 +1,13 @@
-"""ImageNet classifiers with their published weights, from the Hugging Face hub or the folder `PRETRAINED`."""
+"""ImageNet classifiers with their published weights, as timm models."""
 
-import os
 import re
 from pathlib import Path
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 from torch import Tensor, nn
+
+from benchmarks import hub
 
 # The hub's repository, timm's architecture, and the mean and deviation of each colour.
 MODELS = {
@@ -31,13 +30,10 @@ TIMM_NAMES = {
 }
 
 
-def pretrained(name: str) -> nn.Module:
-    """As timm's model, in eval mode on the CPU."""
+def pretrained(name: str, folder: Path | None) -> nn.Module:
+    """In eval mode on the CPU. `folder` is the data folder, which may hold a copy of the weights."""
     repository, architecture, *_ = MODELS[name]
-    if folder := os.environ.get("PRETRAINED"):
-        weights = load_file(Path(folder, f"{name}.safetensors"))
-    else:
-        weights = load_file(hf_hub_download(repository, "model.safetensors"))
+    weights = hub.weights(repository, folder)
     model = timm.create_model(architecture)
     model.load_state_dict(as_timm_vit(weights) if "vit.layernorm.weight" in weights else weights)
     return model.eval()

@@ -9,21 +9,19 @@ import os
 import time
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 from statistics import median
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms import v2
 
 import prune_kit
-from benchmarks.catalogue import Row, chosen, device_times, failure
+from benchmarks.catalogue import Row, chosen, data_folder, device_times, failure
 from benchmarks.peer import peer_pruned
 from benchmarks.pretrained import normalised, pretrained
 from benchmarks.resized import Resized
+from benchmarks.subjects.images import CENTRE_CROP, photos_in, read_images
 from prune_kit.graph.tracer import count_macs
 from prune_kit.pruner import pruned_copy
 from prune_kit.reporting.text import describe_cut
@@ -50,17 +48,15 @@ PEER_RATIOS = (0.25, 0.5)
 @cache
 def photos(variable: str) -> Tensor:
     """Bytes, on the CPU, so that they count in no row's memory."""
-    crop = v2.Compose([v2.Resize(256), v2.CenterCrop(224), v2.PILToTensor()])
-    paths = sorted(path for path in Path(os.environ[variable]).iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
-    with ThreadPoolExecutor() as pool:
-        return torch.stack(list(pool.map(lambda path: crop(Image.open(path).convert("RGB")), paths)))
+    return read_images(photos_in(Path(os.environ[variable])), CENTRE_CROP)
 
 
 class Problem:
     """The model in bfloat16 and channels_last, as it is timed and scored."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.model = name, pretrained(name).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+        self.name, self.model = name, pretrained(name, data_folder())
+        self.model.to("cuda", torch.bfloat16, memory_format=torch.channels_last)
         self.calibration = normalised(photos("CALIBRATION_PHOTOS"), name).split(64)
         self.batch = self.inputs(photos("CALIBRATION_PHOTOS")[:BATCH])
 
