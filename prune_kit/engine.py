@@ -27,6 +27,7 @@ from prune_kit.model.example import Example
 from prune_kit.model.layers import SumsByLayer, check_finite, find_layers, pair_sums
 from prune_kit.model.live import LiveTensors
 from prune_kit.model.naming import is_within, named_tensors, tensor_slots
+from prune_kit.model.rollback import Rollback
 from prune_kit.ops.masking import apply_masks_
 from prune_kit.options import TARGETS, WIDTHS, Options, check_number
 from prune_kit.planning.advice import drift_warning
@@ -37,7 +38,7 @@ from prune_kit.planning.strategy import Strategy
 from prune_kit.planning.weights import WeightPruning
 from prune_kit.recovery.batches import Batches
 from prune_kit.recovery.repair import Repair
-from prune_kit.storage.models import check_format
+from prune_kit.storage.models import FORMAT_VERSION, check_format
 from prune_kit.surgery.masks import rescale_magnitudes
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.tensors import DENSE_SHAPES, dense_shapes
@@ -115,6 +116,22 @@ class Engine:
     @torch.no_grad()
     def step(self, progress: float, *, calibration: Iterable[Any] | None = None) -> None:
         check_number("progress", progress, lambda value: 0 <= value <= 1, "from 0 to 1")
+        with Rollback() as undo:
+            if progress > self.progress and not self.shrunk:
+                undo.callback(self.strategy.restorer())
+                only_masks = calibration is None and not self.strategy.has_weight_norm
+                undo.keep_values(self._masked_tensors() if only_masks else self._live.by_name().values())
+                self._keep_state(undo, structure=bool(self.options.calibrated_dimensions))
+            self._step(progress, calibration)
+
+    def _keep_state(self, undo: Rollback, *, structure: bool) -> None:
+        undo.keep_entries(vars(self))
+        if structure:
+            undo.keep_structure(self.model)
+            for optimizer in (optimizer for outer in self._attachments for optimizer in nested(outer)):
+                undo.keep_entries(optimizer.state)
+
+    def _step(self, progress: float, calibration: Iterable[Any] | None) -> None:
         l1 = self.score()
         if progress <= self.progress or self.shrunk:
             if l1 is not None and not l1.sum().isfinite():
@@ -136,17 +153,12 @@ class Engine:
         if self.sharded:
             raise ValueError("calibration can't be used with a sharded model.")
         check_finite(self.strategy.layers, self._weights(), "weights")
-        before = self.strategy.state_dict()
-        try:
-            with torch.inference_mode(False), torch.no_grad():  # scoring and recovery need gradients
-                repair = self.repair(calibration)
-                inputs = self.scoring_inputs(l1, repair.batches)
-                result = self.strategy.repaired(progress, self.criterion(True), inputs, repair)
-                changes = repair.changes(result)
-            self._apply_live_plan()
-        except BaseException:
-            self.strategy.load_state_dict(before)
-            raise
+        with torch.inference_mode(False), torch.no_grad():  # scoring and recovery need gradients
+            repair = self.repair(calibration)
+            inputs = self.scoring_inputs(l1, repair.batches)
+            result = self.strategy.repaired(progress, self.criterion(True), inputs, repair)
+            changes = repair.changes(result)
+        self._apply_live_plan()
         tensors = self._live.by_name()
         for name, values in changes.items():
             tensors[name].copy_(values)
@@ -203,7 +215,10 @@ class Engine:
         if self.sharded:
             raise ValueError("A sharded model can't shrink in place. shrink() gathers a smaller copy.")
         self._check_shrink(self.model)
-        self._cut_live_model()
+        with Rollback() as undo:
+            undo.keep_values(self._masked_tensors())
+            self._keep_state(undo, structure=True)
+            self._cut_live_model()
 
     def _check_shrink(self, model: nn.Module) -> None:
         with alone():  # the forward may call collectives, and the other ranks need not be shrinking
@@ -219,12 +234,12 @@ class Engine:
         optimizers = [optimizer for outer in self._attachments for optimizer in nested(outer)]
         states = [(optimizer, sliced_state(optimizer, tensors, plan)) for optimizer in optimizers]
         plan.apply(self.model)
-        forget_autograd_shapes(tensors[name] for name in plan.tensor_edits)
         for optimizer, state in states:
             optimizer.state.update(state)
         for name in filter(partial(is_within, modules=plan.removed), tensors):
             tensors[name].grad = None  # an optimizer keeps its place for the tensor, and now passes it over
         self.follow(self.model)
+        forget_autograd_shapes(tensors[name] for name in plan.tensor_edits)  # last, since DDP's hooks go with them
 
     @property
     def has_snapshot(self) -> bool:
@@ -246,7 +261,7 @@ class Engine:
     def state_dict(self) -> dict[str, Any]:
         plan = self.strategy.plan()
         return {
-            "format_version": 2 if self.options.calibrated_dimensions else plan.format_version,
+            "format_version": FORMAT_VERSION,
             "options": self.options.describe(),
             "progress": self.progress,
             "events": self._events,

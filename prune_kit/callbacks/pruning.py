@@ -28,7 +28,7 @@ from prune_kit.compat.patching import wrapped
 from prune_kit.model.naming import plain_name
 from prune_kit.options import Options
 from prune_kit.pruner import EnginePruner, Pruner
-from prune_kit.storage.models import CALLBACK_KEY, check_format
+from prune_kit.storage.models import CALLBACK_KEY, FORMAT_VERSION, check_format
 from prune_kit.surgery.plan import Plan
 from prune_kit.training.optimizers import check_sliceable
 
@@ -272,8 +272,12 @@ class PruningCallback(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         state = self._run_state()
-        version = state.get("pruner", {}).get("format_version", 1)
-        return {"format_version": version, "module": self._settings.network, **self._record.state_dict(), **state}
+        return {
+            "format_version": FORMAT_VERSION,
+            "module": self._settings.network,
+            **self._record.state_dict(),
+            **state,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_state(state_dict)

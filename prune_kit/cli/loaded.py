@@ -24,7 +24,7 @@ from prune_kit.cli.origins import (
     parse_section,
     recorded_specs,
 )
-from prune_kit.cli.pairing import fit_to_data, image_size
+from prune_kit.cli.pairing import fit_to_data
 from prune_kit.compat.patching import wrapped
 from prune_kit.model.copying import plain_copy
 from prune_kit.model.example import Example
@@ -83,10 +83,10 @@ class LoadedModel:
             spec["init_args"]["weights"] = weights
         arguments, is_config = spec["init_args"], model.lower().endswith(CONFIGS)
         if data and is_image_folder(data) and input_shape and not data["init_args"].get("image_size"):
-            data["init_args"]["image_size"] = image_size(input_shape)
+            data["init_args"]["image_size"] = tuple(input_shape[-2:])
         fit_to_data(spec, self.specs["data"], new_head=is_config, needs_labels=False)
         if not data and (named := self.specs["data"]) and is_image_folder(named) and input_shape:
-            named["init_args"]["image_size"] = image_size(input_shape)  # only now: the old size chose the model's stem
+            named["init_args"]["image_size"] = tuple(input_shape[-2:])  # only now: the old size chose the model's stem
         self.whole = _build(spec)
         from_hub = spec["class_path"] == CLASSIFIER and is_hub_model(arguments.get("arch", ""))
         self._has_weights = bool(file or from_hub or arguments.get("weights") or arguments.get("pretrained"))

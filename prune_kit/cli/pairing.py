@@ -1,7 +1,6 @@
 """Make a model and its data agree: on the image's shape, its preprocessing, and each class's number."""
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from jsonargparse import Namespace
@@ -9,7 +8,6 @@ from lightning.pytorch import LightningDataModule
 
 from prune_kit.cli.origins import CLASSIFIER, TORCHVISION, Spec, instantiate, is_image_folder
 from prune_kit.recipes.data import existing_folder
-from prune_kit.recipes.folder import IMAGE_SIDE
 from prune_kit.recipes.hub import is_hub_model, lasting_name
 from prune_kit.recipes.labels import match_classes
 from prune_kit.recipes.layout import Layout
@@ -40,20 +38,13 @@ def fit_to_data(
         raise ValueError(f"The model has image_shape={arguments['image_shape']}, but the data has {shape}.")
 
 
-def image_size(shape: Sequence[int]) -> int | tuple[int, int]:
-    """A square's is one number, which version 0.1.0 can read from a saved file."""
-    return shape[-1] if len(set(shape[-2:])) == 1 else (shape[-2], shape[-1])
-
-
 def _fit_folder(model: Spec | Namespace, folder: Any, new_head: bool, needs_labels: bool) -> None:
     path, own = model["class_path"], model["init_args"]
     arch = own.get("arch", "") if path == CLASSIFIER else path.removeprefix(TORCHVISION)
     if path == CLASSIFIER:
         folder["preprocessing"] = arch if is_hub_model(arch) else None
         if folder.get("image_size") is None and (shape := own.get("image_shape")):
-            folder["image_size"] = image_size(shape)
-    if folder.get("image_size") is None and not folder.get("preprocessing"):
-        folder["image_size"] = IMAGE_SIDE  # version 0.1.0 needs a number in the saved file
+            folder["image_size"] = tuple(shape[-2:])
     if not (found := Layout(existing_folder(folder["root"])).classes):
         folder["classes"] = None if needs_labels else []
         return

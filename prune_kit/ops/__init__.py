@@ -5,6 +5,4 @@ from prune_kit.ops.masking import MaskApplier, apply_masks_
 from prune_kit.ops.patches import im2col
 from prune_kit.ops.row_column_sums import row_column_sums
 
-__all__ = ["FilterSums", "MaskApplier", "apply_masks_", "filter_l1", "im2col", "margins", "row_column_sums"]
-
-margins = row_column_sums  # its name in 0.1.0
+__all__ = ["FilterSums", "MaskApplier", "apply_masks_", "filter_l1", "im2col", "row_column_sums"]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -49,6 +49,10 @@ class Strategy(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def restorer(self) -> Callable[[], None]:
+        """A function that brings back the masks as they are now."""
+        return partial(self.load_state_dict, self.state_dict())
 
     def repaired(self, progress: float, criterion: Criterion, inputs: ScoringInputs, repair: Repair) -> Repaired:
         """`select`, and find the weights that make up for it. The caller restores the state if this raises."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -220,6 +220,16 @@ class WeightPruning(Strategy):
                 if any(side % 16 for side in layer.shape)
             ]
         return details
+
+    def restorer(self) -> Callable[[], None]:
+        """Packing a state would take longer than the event."""
+        keep, removed = self._keep.clone(), self._removed
+
+        def restore() -> None:
+            self._keep.copy_(keep)
+            self._removed = removed
+
+        return restore
 
     def state_dict(self) -> dict[str, Any]:
         """Eight entries a byte."""

@@ -17,9 +17,8 @@ from prune_kit.recipes.images import images_under, open_image, warn_left_out
 from prune_kit.recipes.layout import Layout, loose_images, subfolders
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet, which pretrained weights expect
-IMAGE_SIDE = 224
+_SIDE = 224
 _NO_LABEL = -1
-_WORKERS = min(4, suggested_max_num_workers(1))  # a number rather than None, which 0.1.0 could not read from a file
 
 _Samples = list[tuple[Path, int]]
 
@@ -44,12 +43,12 @@ class ImageFolder(ImageData):
         batch_size: int = 64,
         image_size: int | tuple[int, int] | None = None,
         val_fraction: float = 0.1,
-        num_workers: int = _WORKERS,
+        num_workers: int | None = None,
         classes: tuple[str, ...] | None = None,  # jsonargparse takes quadratic time over a list
         preprocessing: str | None = None,
     ) -> None:
         self._card = hub_card(preprocessing) if preprocessing else None
-        channels, *own = self._card.image_shape if self._card else (3, IMAGE_SIDE, IMAGE_SIDE)
+        channels, *own = self._card.image_shape if self._card else (3, _SIDE, _SIDE)
         height, width = (
             own if image_size is None else image_size if isinstance(image_size, Sequence) else (image_size, image_size)
         )
@@ -64,7 +63,7 @@ class ImageFolder(ImageData):
             )
         self.classes = self._layout.classes if classes is None else list(classes)
         self.num_classes, self.image_shape = len(self.classes), (channels, height, width)
-        self.num_workers = num_workers
+        self.num_workers = min(4, suggested_max_num_workers(1)) if num_workers is None else num_workers
 
     def setup(self, stage: str) -> None:
         splits = self._layout.splits

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from prune_kit.compat.huggingface import pretrained_keys, pretrained_models
 from prune_kit.compat.pytorch import Conv
-from prune_kit.model.copying import Model, plain_copy
+from prune_kit.model.copying import Model
 from prune_kit.model.errors import first_line
 from prune_kit.model.naming import named_modules, named_tensors, plain_name, relative_name
+from prune_kit.model.rollback import Rollback
 from prune_kit.storage.atomic import atomic_write
 from prune_kit.storage.cuts import conv_groups, following_numbers, misfit
 from prune_kit.storage.paths import PathLike
@@ -25,7 +26,7 @@ from prune_kit.surgery.modules import dense_keys
 from prune_kit.surgery.plan import Plan, module_edits
 from prune_kit.surgery.tensors import cut_buffers, dense_shapes, laid_out_like, replace_tensors
 
-FORMAT_VERSION = 2  # the newest. A file gets the oldest format that can hold it.
+FORMAT_VERSION = 2
 CALLBACK_KEY = "PruningCallback"
 _TABLES = ("state_dict", "other_buffers", "dense_shapes")
 
@@ -44,10 +45,9 @@ def check_format(state: Mapping[str, Any], source: str) -> None:
 def saved_state(model: nn.Module) -> dict[str, Any]:
     """What `save` writes. docs/files.md describes it."""
     state = {plain_name(name): value for name, value in model.state_dict().items()}
-    edits = module_edits(model)
     return {
-        "format_version": edits.format_version,
-        **({"edits": edits.state_dict()["edits"]} if edits.edits else {}),
+        "format_version": FORMAT_VERSION,
+        "edits": module_edits(model).state_dict().get("edits", []),
         "state_dict": state,
         "other_buffers": cut_buffers(model, state),
         "dense_shapes": {name: list(shape) for name, shape in dense_shapes(model).items()},
@@ -111,12 +111,13 @@ def load(model: Model, path: PathLike) -> Model:
         raise ValueError(f"{path} holds another architecture: {side} has no {odd[0]} ({len(odd)} such tensors).")
     under = {key: _under(prefix, saved[key]) for key in _TABLES}
     plan = plan.renamed(partial(relative_name, parent=prefix.removesuffix(".")))
-    if plan.format_version > 1:  # edits of modules can't all be checked ahead, so a copy takes them first
+    with Rollback() as undo:
+        undo.keep_values(named_tensors(target).values())
+        undo.keep_structure(target)
         try:
-            _fill(plain_copy(target), under, plan, str(path))
+            _fill(target, under, plan, str(path))
         except (KeyError, RuntimeError) as error:
             raise ValueError(f"{path} holds another architecture: {first_line(error)}") from error
-    _fill(target, under, plan, str(path))
     return model
 
 

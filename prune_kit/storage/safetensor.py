@@ -30,7 +30,7 @@ def write_safetensors(contents: Mapping[str, Any], path: Path) -> None:
             raise ValueError(f"A .safetensors file holds only dense tensors, and {name} is sparse. Use .pt.")
         tensors[name] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)  # ties are refused
     rest = {key: value for key, value in contents.items() if key != "state_dict"}
-    record = json.dumps(_marked(rest | {"format_version": 2, "other_buffers": list(contents["other_buffers"])}))
+    record = json.dumps(_marked(rest | {"other_buffers": list(contents["other_buffers"])}))
     path.write_bytes(save(tensors, {"format": "pt", _RECORD: record, _CHECKSUM: _checksum(record, tensors)}))
 
 

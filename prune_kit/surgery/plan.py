@@ -61,11 +61,6 @@ class Plan:
         """The modules that go, or that are left with a single token."""
         return [edit.name for edit in self.edits if isinstance(edit, Replace | FirstToken)]
 
-    @property
-    def format_version(self) -> int:
-        """The first file format that can hold it."""
-        return 1 if all(isinstance(edit, Slice) for edit in self.edits) else 2
-
     def edited(self, name: str, tensor: Tensor) -> Tensor:
         """Edit the tensor called `name`, or another of its shape, such as its momentum. The layout is kept."""
         result = tensor.detach()
