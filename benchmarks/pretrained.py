@@ -1,6 +1,7 @@
 """ImageNet classifiers with their published weights, as timm models."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 import timm
@@ -52,6 +53,11 @@ def as_timm_vit(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return renamed
 
 
+@cache  # a copy to a GPU in each training step would make the host wait for it
+def colour_statistics(name: str, device: torch.device) -> list[Tensor]:
+    return [torch.tensor(values, device=device).view(3, 1, 1) for values in MODELS[name][2:]]
+
+
 def normalised(images: Tensor, name: str) -> Tensor:
-    mean, deviation = (torch.tensor(values, device=images.device).view(3, 1, 1) for values in MODELS[name][2:])
+    mean, deviation = colour_statistics(name, images.device)
     return (images / 255 - mean) / deviation

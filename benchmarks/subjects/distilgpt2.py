@@ -12,7 +12,7 @@ from benchmarks.subjects.subject import Batch, Model
 from benchmarks.subjects.text import TextSubject
 
 TOKENS, SCORED_WINDOWS = 128, 40
-HELD_OUT_WINDOWS = 200  # several articles, so that those scored share no topic with the calibration data
+HELD_OUT_WINDOWS = 200
 
 
 class DistilGPT2(TextSubject):
@@ -36,10 +36,8 @@ class DistilGPT2(TextSubject):
         return {"input_ids": torch.stack(list(windows))}
 
     def measure(self, model: Model, split: str) -> dict[str, float]:
-        if split == "test":
-            windows = self.windows("test.txt")[:SCORED_WINDOWS]
-        else:
-            windows = self.windows("valid.txt")[-SCORED_WINDOWS:]
+        windows = self.windows("test.txt") if split == "test" else self.windows("valid.txt")[-HELD_OUT_WINDOWS:]
+        windows = windows[:: len(windows) // SCORED_WINDOWS][:SCORED_WINDOWS]  # the first ones would cover few topics
         total = 0.0
         for ids in windows.to(self.device).split(self.batch_size):
             logits = self.run(model, {"input_ids": ids})["logits"][:, :-1]

@@ -37,7 +37,7 @@ class UNet(TrainedSubject):
 
     @staticmethod
     def loss(logits: Tensor, labels: Tensor) -> Tensor:
-        # Reducing apart is much faster on a GPU than the mean that cross_entropy takes over pixels.
+        # On a GPU, the reduction inside cross_entropy is slow for large masks.
         return F.cross_entropy(logits, labels, ignore_index=VOID, reduction="none").sum() / (labels != VOID).sum()
 
     def samples(self) -> Normalised:
