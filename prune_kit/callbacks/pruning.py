@@ -17,12 +17,13 @@ from torch import Tensor, nn
 
 from prune_kit.callbacks import monitors, ranks, report
 from prune_kit.callbacks.discovery import discover, find_network
+from prune_kit.callbacks.length import is_stream
 from prune_kit.callbacks.ramp import Ramp
 from prune_kit.callbacks.record import Record
 from prune_kit.callbacks.resizing import Resizer
 from prune_kit.callbacks.run import Run
 from prune_kit.callbacks.saving import complete_checkpoints
-from prune_kit.callbacks.settings import Settings
+from prune_kit.callbacks.settings import Settings, with_layer_types
 from prune_kit.compat.lightning import around, before_loading_weights, loss_changed
 from prune_kit.compat.patching import wrapped
 from prune_kit.model.naming import plain_name
@@ -100,7 +101,7 @@ class PruningCallback(Callback):
     ) -> None:
         if not isinstance(module, str | None):
             raise TypeError(f"module is the name of a submodule, such as 'backbone'; got a {type(module).__name__}.")
-        given: dict[str, Any] = dict(locals(), network=plain_name(module or ""))
+        given = with_layer_types(dict(locals(), network=plain_name(module or "")))
         given["options"] = Options.parse({name: given[name] for name in Options.__dataclass_fields__})
         given["ramp"] = Ramp(**{name: given[name] for name in Ramp.__dataclass_fields__})
         self._settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
@@ -112,6 +113,7 @@ class PruningCallback(Callback):
     def _start_afresh(self) -> None:
         self._record = Record()
         self._run: Run | None = None
+        self._earlier_run: Run | None = None  # that of the last fit, until this one has its own
         self._waiting: dict[str, Any] = {}  # the run's part of a state, until there is a run to take it
         self._earlier_metrics: dict[str, Tensor] = {}
         self._validation_metrics: set[str] = set()
@@ -133,6 +135,17 @@ class PruningCallback(Callback):
                 "To get a pruned model from a checkpoint, use prune_kit.load."
             )
         return EnginePruner(self._run.engine)
+
+    @property
+    def on_target(self) -> bool:
+        """Whether the model has reached this callback's target."""
+        return not self._settings.cuts or (self._progress == 1 and not self._has_new_target)
+
+    @property
+    def _has_new_target(self) -> bool:
+        """Whether the model comes from a dense run, or from one with another target."""
+        name, value = self._settings.options.target
+        return self._run is None and self._waiting.get("pruner", {}).get("options", {}).get(name) != value
 
     @property
     def filter_sums(self) -> Any:
@@ -166,10 +179,11 @@ class PruningCallback(Callback):
         self._module = weakref.ref(pl_module)
         if stage == "fit":
             ranks.check_strategy(trainer, self._settings)
-            self._waiting, self._run = self._run_state(), None  # devices, wrappers and optimizers are about to change
+            # Devices, wrappers and optimizers are about to change.
+            self._waiting, self._earlier_run, self._run = self._run_state(), self._run or self._earlier_run, None
             if trainer.global_step == 0:
                 self._record.start_again()
-            monitors.hold_early_stopping(trainer, lambda: self._progress == 1, self._while_learning, self._patches)
+            monitors.hold_early_stopping(trainer, lambda: self.on_target, self._while_learning, self._patches)
             all_modules = partial(self._resizer.all_modules_back, pl_module)
             self._patches.enter_context(around(trainer, "setup_optimizers", all_modules))
             for callback in trainer.callbacks:  # type: ignore[attr-defined]
@@ -181,6 +195,9 @@ class PruningCallback(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._patches.close()
+        if self._earlier_run is not None:  # this fit had nothing to train, but may have loaded a checkpoint
+            self._run, self._earlier_run = self._earlier_run, None
+            self._run.reload(self._record, self._waiting)
         if self._run is not None:
             self._run.engine.follow(find_network(pl_module, self._settings.network))  # SyncBatchNorm was swapped back
 
@@ -190,7 +207,10 @@ class PruningCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         settings = self._settings
         find_network(pl_module, settings.network)
-        settings.ramp.check(trainer)
+        if not settings.cuts:
+            return
+        if not self.on_target:
+            settings.ramp.check(trainer)
         if settings.reshaping:
             for optimizer in trainer.optimizers:
                 check_sliceable(optimizer)
@@ -200,10 +220,13 @@ class PruningCallback(Callback):
             self._patches.enter_context(
                 loss_changed(trainer, lambda loss: self._run.whole_loss(loss) if self._run else loss)
             )
-        self._saved_on_target = self._progress == 1
+        if self._has_new_target:
+            monitors.keep_earlier_checkpoints(trainer)
+        self._saved_on_target = self.on_target
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run is not None:
+        # A stream may have run dry, and a cut with no training after it must not pass for the target.
+        if self._run is not None and not is_stream(trainer):
             self._run.advance(0)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -213,7 +236,7 @@ class PruningCallback(Callback):
                 return  # a step that is skipped shows nothing of the network
             run = Run(trainer, self._settings, usage, self._record, self._resizer, self._waiting)
             run.start(batch, self._patches)
-            self._run, self._waiting = run, {}
+            self._run, self._earlier_run, self._waiting = run, None, {}
         self._run.advance(batch_idx, batch)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -234,6 +257,8 @@ class PruningCallback(Callback):
             if self._record.origin is None:
                 self._record.scores["control"] = {"metrics": report.scalars(trainer, names)}
         elif not trainer.sanity_checking:
+            if self._settings.cuts and self._run and self.on_target and "after" not in self._record.scores:
+                monitors.forget_stale_scores(trainer, self._validation_metrics)
             self._validated_in, self._validation_metrics = trainer.current_epoch, names
             self._record.note_score(trainer.current_epoch, self._progress, report.scalars(trainer, names))
 
@@ -250,14 +275,14 @@ class PruningCallback(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        if self._progress == 1:
-            monitors.warn_if_best_is_off_target(trainer, self._saved_on_target)
-        else:
+        if not self.on_target:
             name, value = self._settings.options.target
             rank_zero_warn(
                 f"Training ended short of the pruning target: {self._progress:.0%} of the way to {name}={value}. "
                 + ("Resume the run, or end the ramp earlier." if self._run else "No training step ran the network.")
             )
+        elif self._settings.cuts:
+            monitors.warn_if_best_is_off_target(trainer, self._saved_on_target)
         if (run := self._run) is not None and (fault := run.ranks.on_first(partial(self._finish, run))):
             raise RuntimeError(f"{fault} The run's checkpoints hold the trained, masked model.")
 
@@ -302,7 +327,7 @@ class PruningCallback(Callback):
 
     def _complete_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """`load` shrinks a checkpoint by our state, and has no data to check that cut on. So it is checked here."""
-        self._saved_on_target = self._progress == 1
+        self._saved_on_target = self.on_target
         if "callbacks" not in checkpoint:  # weights only
             state = self.state_dict()
             state.pop("teacher", None)
@@ -319,5 +344,6 @@ class PruningCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as one inside a copy of the module, holds no engine and nothing of the run."""
-        live = {"_run": None, "_module": None, "_patches": ExitStack(), "_resizer": Resizer(self._settings.network)}
+        live: dict[str, Any] = dict.fromkeys(("_run", "_earlier_run", "_module"))
+        live |= {"_patches": ExitStack(), "_resizer": Resizer(self._settings.network)}
         return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")} | live

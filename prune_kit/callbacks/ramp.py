@@ -9,6 +9,15 @@ from fractions import Fraction
 
 from lightning.pytorch import Trainer
 
+from prune_kit.callbacks.length import (
+    check_stream,
+    counted_length,
+    elapsed_fraction,
+    has_other_limit,
+    is_stream,
+    steps_per_epoch,
+)
+from prune_kit.callbacks.record import Record
 from prune_kit.options import check_count, check_number
 
 # An early ramp of many small events measured best: see docs/accuracy.md.
@@ -27,7 +36,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Ramp:
-    """Progress depends on the trainer's position alone, so a resumed run picks it up exactly.
+    """Progress depends on the trainer's position alone, so a resumed run picks it up exactly, unless a clock ends it.
 
     `origin` is the epoch and step at which pruning joined the run: defaults are fractions of what was left then.
     """
@@ -84,17 +93,19 @@ class Ramp:
         epochs_end_first = trainer.estimated_stepping_batches < trainer.max_steps
         return "epoch" if trainer.max_steps == -1 or epochs_end_first else "step"
 
+    def _has_counted_end(self, trainer: Trainer) -> bool:
+        unit = self._unit(trainer)
+        return self._given(unit)[1] is not None or counted_length(trainer, unit) is not None
+
     def _bounds(self, trainer: Trainer, origin: tuple[int, int], waits: bool = False) -> tuple[Fraction, Fraction]:
         unit = self._unit(trainer)
         start, end = self._given(unit)
-        first, length = origin[unit == "step"], _length(trainer, unit)
-        if end is None and length is None:
-            raise ValueError(f"The run has no known length in {unit}s. Give end_{unit}, or set max_{unit}s.")
+        first, length = origin[unit == "step"], counted_length(trainer, unit)
 
         def at(share: Fraction, whole: Callable[[Fraction], int] = math.floor) -> Fraction:
             span = (length or end or 0) - first
-            if (span == 1 or waits) and unit == "epoch" and trainer.num_training_batches < math.inf:
-                steps = max(_steps_per_epoch(trainer), 1)
+            if (span == 1 or waits) and unit == "epoch" and not is_stream(trainer):
+                steps = max(steps_per_epoch(trainer), 1)
                 return first + Fraction(math.floor(share * span * steps), steps)
             return first + Fraction(min(whole(share * span), max(span - 1, 0)))
 
@@ -111,9 +122,14 @@ class Ramp:
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         unit = self._unit(trainer)
-        self._bounds(trainer, (0, 0))
+        if not (self._has_counted_end(trainer) or has_other_limit(trainer)):
+            raise ValueError(
+                f"The run has no known length in {unit}s. Give end_{unit}, or set max_{unit}s or max_time."
+            )
+        if self.end_step is None and self.end_epoch is None:
+            check_stream(trainer)
         # With several optimizers a run takes more steps than its batches suggest, so only max_steps is certain.
-        limit = _length(trainer, unit) if unit == "epoch" or len(trainer.optimizers) == 1 else trainer.max_steps
+        limit = counted_length(trainer, unit) if unit == "epoch" or len(trainer.optimizers) == 1 else trainer.max_steps
         if unit == "epoch" and trainer.max_epochs == -1:
             return
         for name, value in zip(("start", "end"), self._given(unit)):
@@ -123,8 +139,29 @@ class Ramp:
                     f"Lower {name}_{unit}, or raise max_{unit}s."
                 )
 
-    def progress(
-        self, trainer: Trainer, origin: tuple[int, int], batch_index: int, *, refits: bool, waits: bool
+    def progress(self, trainer: Trainer, record: Record, batch_index: int, *, refits: bool, waits: bool) -> float:
+        """The run may end by a count of epochs or steps, or by another limit. The one that is further along decides."""
+        assert record.origin is not None
+        counted = 0.0
+        if self._has_counted_end(trainer):
+            counted = self._by_count(trainer, record.origin, batch_index, refits, waits)
+        has_started = trainer.current_epoch >= (self.start_epoch or 0) and trainer.global_step >= (self.start_step or 0)
+        if (self.end_epoch, self.end_step) != (None, None) or not has_started:
+            return counted
+        elapsed = elapsed_fraction(trainer, batch_index, record.origin, record.origin_seconds)
+        if self.every_n_steps and trainer.global_step % self.every_n_steps and elapsed < DEFAULT_END:
+            return counted
+        return max(counted, self._by_fraction(elapsed, refits, waits))
+
+    def _by_fraction(self, elapsed: float, refits: bool, waits: bool) -> float:
+        start, end = (LEARNING, LEARNING) if waits else (DEFAULT_START, DEFAULT_END)
+        if not start <= elapsed < end:
+            return float(elapsed >= end)
+        events = EVENTS_WITH_A_REFIT if refits else EVENTS
+        return self._shape((math.floor((elapsed - start) / (end - start) * (events - 1)) + 1) / events, refits)
+
+    def _by_count(
+        self, trainer: Trainer, origin: tuple[int, int], batch_index: int, refits: bool, waits: bool
     ) -> float:
         start, end = self._bounds(trainer, origin, waits)
         events = EVENTS_WITH_A_REFIT if refits else EVENTS
@@ -133,7 +170,7 @@ class Ramp:
             interval = Fraction(self.every_n_steps or max(1, math.ceil((end - start) / (events - 1))))
         else:
             position, interval = Fraction(trainer.current_epoch), Fraction(1)
-            if steps := _steps_per_epoch(trainer):
+            if steps := steps_per_epoch(trainer):
                 position += Fraction(min(batch_index // trainer.accumulate_grad_batches, steps - 1), steps)
                 if self.every_n_steps:
                     interval = Fraction(self.every_n_steps, steps)
@@ -145,24 +182,3 @@ class Ramp:
             return 1.0
         # The first event, at the start, already prunes.
         return self._shape(float(((position - start) // interval + 1) * interval / (end - start + interval)), refits)
-
-
-def _length(trainer: Trainer, unit: str) -> int | None:
-    if unit == "step":
-        steps = trainer.estimated_stepping_batches
-        return int(steps) if 0 <= steps < math.inf else None
-    if trainer.max_epochs != -1:
-        return trainer.max_epochs
-    if trainer.max_steps == -1 or trainer.num_training_batches == math.inf:
-        return None
-    return math.ceil(trainer.max_steps / _steps_per_epoch(trainer))
-
-
-def _steps_per_epoch(trainer: Trainer) -> int:
-    """0 during the first epoch of an iterable data set, whose length is not known yet."""
-    batches = trainer.num_training_batches
-    if batches == math.inf:
-        seen = trainer.fit_loop.epoch_loop.batch_progress
-        earlier = seen.total.ready - seen.current.ready
-        batches = earlier // trainer.current_epoch if trainer.current_epoch else 0
-    return math.ceil(batches / trainer.accumulate_grad_batches)

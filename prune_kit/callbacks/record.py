@@ -13,6 +13,7 @@ class Record:
     """All of it is plain values, under the names that a checkpoint gives them."""
 
     origin: tuple[int, int] | None = None  # the epoch and step at which pruning joined the run
+    origin_seconds: float = 0.0  # the same moment, on the clock of max_time
     history: list[dict[str, Any]] = field(default_factory=list)
     chosen_batches: int = 0  # to refit on, where the user gave no number
     trains_first: bool = False  # whether the cut waits for the model to learn its task

@@ -62,7 +62,7 @@ def show(run: Run) -> None:
         if trainer.is_global_zero:
             _log_figures(trainer, engine, run.record.history)
         if run.settings.verbose:
-            run.module.print(_costs(run) + _scores(trainer, run.record.scores, run.settings.options.fraction_kept < 1))
+            run.module.print(_costs(run) + _scores(trainer, run.record.scores, run.settings.cuts))
     except Exception as error:  # no fault in a report is worth a finished run
         rank_zero_warn(f"The run is complete, but its pruning report failed: {first_line(error)}")
 

@@ -19,6 +19,7 @@ from prune_kit.callbacks.averages import Average, Twins, find_averages
 from prune_kit.callbacks.discovery import Usage, find_network
 from prune_kit.callbacks.distillation import Distillation
 from prune_kit.callbacks.flow import leaves
+from prune_kit.callbacks.length import seconds_trained
 from prune_kit.callbacks.ranks import Ranks, allows_unused_parameters, alone_unless_sharded
 from prune_kit.callbacks.record import Record
 from prune_kit.callbacks.resizing import Resizer, live_plan, recompile_if_hooked, replay
@@ -51,7 +52,7 @@ class Run:
         self.engine = self._build_engine(saved.get("pruner"), record)
         self._twins = Twins(self.module, {name: of for name, of in usage.twins.items() if name not in record.moving})
         self._first_step, self._scored_in = trainer.global_step, -1
-        self._distillation = Distillation(self.module, usage.receiver) if settings.distill else None
+        self._distillation = Distillation(self.module, usage.receiver) if settings.distill and settings.cuts else None
         if self._distillation and "teacher" in saved:
             self._distillation.make_teacher(self.dense_copy(), saved["teacher"])
         elif self._distillation and self.engine.progress == 1:
@@ -92,17 +93,22 @@ class Run:
             if not trained:
                 record.scores.pop("control", None)
         record.twins = self.usage.twins
-        record.origin = record.origin or (trainer.current_epoch, trainer.global_step)
+        if record.origin is None:
+            record.origin = trainer.current_epoch, trainer.global_step
+            record.origin_seconds = seconds_trained(trainer)
+        if not self.settings.cuts:
+            engine.progress = 1.0  # with no event, so there is no refit, no rewind and no penalty either
 
     def _choose_method(self, batch: Any) -> tuple[int, bool, bool]:
         """The batches to refit on, whether to train first, and whether the model came trained."""
         trainer, settings = self.trainer, self.settings
         is_new = not (trainer.global_step or self.engine.progress)
-        may_refit = settings.method_is_open and is_new and settings.options.fraction_kept < 1
+        may_refit = settings.method_is_open and is_new and settings.cuts
         if not (may_refit or settings.needs_calibration or "control" in self.record.scores):
             return 0, False, False
         trained = refitting.knows_its_task(trainer, batch, self.usage.moment)
-        refits = settings.needs_calibration or (may_refit and (trained or refitting.have_learnt(self._weights())))
+        needs_refit = settings.cuts and settings.needs_calibration
+        refits = needs_refit or (may_refit and (trained or refitting.have_learnt(self._weights())))
         count = refitting.batches_to_refit_on(trainer, batch) if refits else 0
         return count, bool(refits) and settings.ramp.is_default and not trained, trained
 
@@ -135,13 +141,13 @@ class Run:
                 engine.snapshot()
             refits = self._refit_batches > 0
             waits = self.is_learning
-            progress = settings.ramp.progress(trainer, self.record.origin, batch_index, refits=refits, waits=waits)
+            progress = settings.ramp.progress(trainer, self.record, batch_index, refits=refits, waits=waits)
             progress = 1.0 if waits and self.record.has_converged else progress
             monitors.forget_scores(trainer, stopping_too=not waits or progress > 0)
             is_held = (refits and batch is None) or (too_early and "resolution" in settings.options.dimensions)
             if progress > engine.progress and engine.can_score() and not is_held:
                 self._prune(progress, batch)
-        if settings.shrink_at_target and engine.progress == 1 and not (engine.shrunk or too_early):
+        if settings.shrink_at_target and settings.cuts and engine.progress == 1 and not (engine.shrunk or too_early):
             self._shrink()
         if self._scored_in != trainer.current_epoch:
             engine.step(engine.progress)

@@ -2,12 +2,33 @@
 
 from __future__ import annotations
 
+import pkgutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from prune_kit.callbacks.ramp import Ramp
 from prune_kit.importance.criteria import criterion_for
 from prune_kit.options import Options, check_count, check_number
+
+
+def with_layer_types(options: Mapping[str, Any]) -> dict[str, Any]:
+    """In a config, a type such as torch.nn.Conv2d among the patterns is read as plain text."""
+
+    def resolved(pattern: Any) -> Any:
+        if not (isinstance(pattern, str) and pattern.startswith("torch.nn.")):
+            return pattern
+        try:
+            return pkgutil.resolve_name(pattern)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ImportError(f"{pattern} can't be imported: {error}") from error
+
+    found = dict(options)
+    if isinstance(ignore := options.get("ignore"), str | list):
+        found["ignore"] = [resolved(one) for one in ([ignore] if isinstance(ignore, str) else ignore)]
+    if isinstance(limits := options.get("max_sparsity"), Mapping):
+        found["max_sparsity"] = {resolved(pattern): limit for pattern, limit in limits.items()}
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +58,11 @@ class Settings:
             raise ValueError(f"criterion={options.criterion!r} needs calibration_batches.")
         if self.needs_calibration and self.calibration_batches == 0:
             raise ValueError(f"{self.needs_calibration} needs calibration batches, so leave out calibration_batches=0.")
+
+    @property
+    def cuts(self) -> bool:
+        """A run that cuts nothing is a control, and must train exactly as it would with no callback."""
+        return self.options.fraction_kept < 1
 
     @property
     def needs_calibration(self) -> str | None:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from prune_kit.cli.errors import describe, user_errors
+from prune_kit.cli.errors import describe, exit_status_of_signals, user_errors
 from prune_kit.compat.extras import require
 from prune_kit.storage.pickled import plain_hyperparameters
 
@@ -43,7 +43,7 @@ def main(args: Sequence[str] | None = None) -> int:
         from prune_kit.cli.shorthand import spelt_out
 
         module = _VERBS[verb][0]
-        with plain_hyperparameters():  # for the checkpoints that Lightning reads
+        with exit_status_of_signals(), plain_hyperparameters():  # the latter for checkpoints that Lightning reads
             import_module(f"prune_kit.cli.{module}").run(verb, spelt_out(args[1:], module == "runs"))
     except user_errors() as error:
         if os.environ.get("PRUNE_KIT_DEBUG"):

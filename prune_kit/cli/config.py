@@ -12,6 +12,7 @@ import yaml
 from jsonargparse import Namespace, get_loader, set_dumper, set_loader
 from lightning.pytorch.cli import LightningArgumentParser
 
+from prune_kit.callbacks.settings import with_layer_types
 from prune_kit.compat.parsers import actions_of
 
 CONFIGS = (".yaml", ".yml", ".json")
@@ -80,10 +81,7 @@ def import_callables(options: dict[str, Any]) -> dict[str, Any]:
     found = {
         key: _imported(options[key]) for key in ("criterion", "runtime", "schedule") if "." in str(options.get(key))
     }
-    if ignore := options.get("ignore"):
-        patterns = ignore if isinstance(ignore, list) else [ignore]
-        found["ignore"] = [_imported(one) if str(one).startswith("torch.nn.") else one for one in patterns]
-    return options | found
+    return with_layer_types(options | found)
 
 
 def _imported(value: Any) -> Any:

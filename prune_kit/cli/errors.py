@@ -1,8 +1,12 @@
-"""Turn a user's mistake into one message."""
+"""Turn a user's mistake into one message, and an interruption into an exit status."""
 
+import os
 import re
+import signal
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 # What jsonargparse says about each branch of a union type buries the one line that matters.
@@ -17,6 +21,23 @@ def user_errors() -> tuple[type[Exception], ...]:
     from lightning.fabric.utilities.exceptions import MisconfigurationException
 
     return ValueError, TypeError, OSError, ImportError, MisconfigurationException
+
+
+@contextmanager
+def exit_status_of_signals() -> Iterator[None]:
+    """Exit as a shell reports a signal. Lightning would exit with 0 at SIGTERM, as if the run had finished."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if isinstance(stop, KeyboardInterrupt) or isinstance(stop.__context__, KeyboardInterrupt):
+            if os.environ.get("PRUNE_KIT_DEBUG"):
+                raise
+            raise SystemExit(128 + signal.SIGINT) from None
+        from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+        if isinstance(stop, SIGTERMException):
+            raise SystemExit(128 + signal.SIGTERM) from None
+        raise
 
 
 def describe(error: Exception) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -35,7 +36,7 @@ from prune_kit.recipes.classifier import Scored
 from prune_kit.recipes.hub import hub_card, is_hub_model, lasting_name
 from prune_kit.recipes.networks import torchvision_model
 from prune_kit.storage.models import load
-from prune_kit.storage.paths import is_file, is_folder, is_local, locate
+from prune_kit.storage.paths import is_file, is_folder
 from prune_kit.storage.reading import read
 
 _MISFITS = (RuntimeError, AssertionError, ValueError, IndexError)
@@ -187,7 +188,10 @@ class LoadedModel:
         try:
             scored = whole if isinstance(whole, LightningModule) else Scored(whole)
             with wrapped(scored, "log", self._log):
-                return trainer.validate(scored, datamodule=self.data, verbose=False)[0]
+                metrics = trainer.validate(scored, datamodule=self.data, verbose=False)[0]
+            if trainer.received_sigterm:  # the Trainer takes the signal, and acts on it only in a fit
+                raise SIGTERMException
+            return metrics
         finally:
             whole.to(self.device)  # the Trainer leaves it on the CPU
 
@@ -253,16 +257,6 @@ def _usable(device: str) -> torch.device:
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition(". ")[0]  # PyTorch goes on to list every backend
         raise ValueError(f"The device {device!r} can't be used: {cause}") from error
-
-
-def check_writable(path: str) -> None:
-    """Before the work, whose result would otherwise be lost."""
-    if is_folder(path):
-        raise IsADirectoryError(f"{path} is a folder; give the name of a file.")
-    if is_local(path):
-        folder = next(parent for parent in Path(locate(path)[1]).resolve().parents if parent.exists())
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise OSError(f"{path} can't be written: {folder} is {'read-only' if folder.is_dir() else 'a file'}.")
 
 
 def pick_metric(metrics: Mapping[str, float], name: str | None) -> tuple[str, float]:

@@ -1,32 +1,31 @@
 """fit, validate and test: LightningCLI with our recipes as its defaults, and a `pruning` section."""
 
 import argparse
-import os
 from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parameter import is_lazy
 
 from prune_kit.callbacks import PruningCallback
+from prune_kit.callbacks.length import time_limits
 from prune_kit.callbacks.refitting import have_learnt
 from prune_kit.cli.config import Parser, import_callables
 from prune_kit.cli.origins import (
     CLASSIFIER,
     DEFAULTS,
     Spec,
-    instantiate,
     no_builtin_model,
     parse_section,
     recorded_specs,
-    save_with_origin,
 )
+from prune_kit.cli.outputs import Outputs
 from prune_kit.cli.pairing import fit_to_data
-from prune_kit.model.copying import plain_copy
-from prune_kit.model.naming import named_modules
+from prune_kit.cli.results import SaveConfig, SavePruned, checkpoints_for_best
 from prune_kit.options import TARGETS
 from prune_kit.storage.models import CALLBACK_KEY, load
 from prune_kit.storage.paths import is_file
@@ -50,7 +49,7 @@ class _Runs(LightningCLI):
             parser_class=Parser,
             parser_kwargs={"prog": "prune-kit"},
             trainer_defaults={"log_every_n_steps": 10},
-            save_config_kwargs={"overwrite": True},
+            save_config_callback=SaveConfig,
             seed_everything_default=0,
         )
 
@@ -81,13 +80,30 @@ class _Runs(LightningCLI):
         given = given if isinstance(given, list) else [given]
         presets = [callback for callback in given if isinstance(callback, PruningCallback)]
         callbacks = [callback for callback in given if callback not in presets]
+        outputs = self.save_config_kwargs["outputs"] = Outputs(self._args, config.as_dict())
         if self._verb == "fit":
-            is_open_ended = config.trainer.max_epochs is None and config.trainer.max_steps == -1
-            pruning = self._preset(presets) if presets else self._from_section(is_open_ended)
-            callbacks += [pruning, _SavePruned(pruning, {part: _as_spec(config[part]) for part in DEFAULTS})]
-            if is_open_ended:
-                kwargs["max_epochs"] = config.trainer.max_epochs = _DEFAULT_EPOCHS
+            length = self._default_length(callbacks)
+            is_demo = length == {"max_epochs": _DEFAULT_EPOCHS}
+            pruning = self._preset(presets) if presets else self._from_section(is_demo)
+            if config.trainer.enable_checkpointing is not False and not config.trainer.barebones:
+                callbacks += checkpoints_for_best(callbacks)
+            callbacks += [pruning, SavePruned(pruning, {part: _as_spec(config[part]) for part in DEFAULTS}, outputs)]
+            if length.get("max_epochs") == -1:
+                callbacks.append(_StopAtMinimum())
+            elif length:
+                config.trainer.max_epochs = length["max_epochs"]  # so that the saved config shows it
+            kwargs |= length
         return super().instantiate_trainer(**kwargs, callbacks=callbacks)
+
+    def _default_length(self, callbacks: list[Callback]) -> dict[str, int]:
+        """The Trainer's limits, for a run to which the user gave no end."""
+        given = self.config.fit.trainer
+        if given.max_epochs is not None or given.max_steps != -1 or given.max_time or time_limits(callbacks):
+            return {}
+        if (given.min_epochs or given.min_steps) and any(isinstance(each, EarlyStopping) for each in callbacks):
+            return {}
+        epochs = max(_DEFAULT_EPOCHS, given.min_epochs or 0)
+        return {"max_epochs": -1, "min_epochs": epochs} if given.min_steps else {"max_epochs": epochs}
 
     def _preset(self, presets: list[PruningCallback]) -> PruningCallback:
         if len(presets) > 1:
@@ -103,10 +119,10 @@ class _Runs(LightningCLI):
             config.pruning = unset
         return presets[0]
 
-    def _from_section(self, is_open_ended: bool) -> PruningCallback:
+    def _from_section(self, is_demo: bool) -> PruningCallback:
         config, unset = self.config.fit, self._parser("fit").get_defaults().pruning
         config.pruning = config.pruning or unset.clone()
-        if is_open_ended and config.pruning == unset and not self._is_pretrained(config.ckpt_path):
+        if is_demo and config.pruning == unset and not self._is_pretrained(config.ckpt_path):
             config.pruning.update(Namespace(_DEMO_RAMP))
         if config.pruning.granularity == "channel" and all(config.pruning[key] is None for key in TARGETS):
             self._check_default_target_fits(config.ckpt_path)
@@ -152,29 +168,11 @@ class _Runs(LightningCLI):
             raise
 
 
-class _SavePruned(Callback):
-    """A callback, so that it runs in the process that trained."""
+class _StopAtMinimum(Callback):
+    """Lightning acts on the request only once min_epochs and min_steps are both met."""
 
-    def __init__(self, pruning: PruningCallback, specs: dict[str, Spec | None]) -> None:
-        self._pruning, self._specs = pruning, specs
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        trained, source = hasattr(self._pruning, "pruner"), trainer.ckpt_path
-        if trainer.fast_dev_run or not (trained or source):  # type: ignore[attr-defined]
-            return
-        # Every rank takes part in these: the folder is broadcast, and sharded weights are gathered.
-        path = os.path.join(trainer.log_dir or trainer.default_root_dir, "pruned.pt")
-        state, module = self._pruning.state_dict(), None
-        if trained:
-            network = named_modules(pl_module)[state["module"]]
-            module = plain_copy(pl_module, {id(network): self._pruning.pruner.shrink()})
-        elif trainer.is_global_zero and source and (spec := self._specs["model"]):
-            print(f"No step ran after {source}, so it was not pruned further. To go on, raise --trainer.max_epochs.")
-            if "pruner" in state:  # the live module may have had some of the edits, so a new one takes them all
-                module = load(instantiate(LightningModule, spec), source)
-        if trainer.is_global_zero and module is not None:
-            save_with_origin(module, self._specs, path)
-            print(f"Wrote {path}")
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.should_stop = True
 
 
 def _recorded_in_checkpoint(args: list[str]) -> dict[str, Spec]:

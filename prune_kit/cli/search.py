@@ -7,13 +7,15 @@ from typing import Any
 from torch import nn
 
 import prune_kit
-from prune_kit.cli.loaded import LoadedModel, check_writable, pick_metric
+from prune_kit.cli.loaded import LoadedModel, pick_metric
 from prune_kit.cli.origins import save_with_origin
+from prune_kit.cli.outputs import Outputs
 from prune_kit.compat.extras import require
 from prune_kit.options import check_count
 from prune_kit.reporting.metrics import should_rise
 from prune_kit.storage.atomic import atomic_write
 from prune_kit.tradeoff.page import search_page
+from prune_kit.tradeoff.result import Found
 
 _TRIAL_BATCHES = 2  # as in Lightning's sanity check
 
@@ -21,6 +23,7 @@ _TRIAL_BATCHES = 2  # as in Lightning's sanity check
 def search(
     loaded: LoadedModel,
     options: dict[str, Any],
+    outputs: Outputs,
     *,
     max_drop: float | None = None,
     speedups: list[float] | None = None,
@@ -47,9 +50,7 @@ def search(
     check_count("val_batches", val_batches or 0, lowest=0)
     if not loaded.has_loader("train_dataloader"):
         raise ValueError("search needs data to calibrate on. Give --data, such as a folder of photos with no labels.")
-    paths = [posixpath.join(output, name) for name in ("pruned.pt", "search.json", "search.html")]
-    for path in paths:
-        check_writable(path)
+    _paths(output, outputs)
 
     sign = 1
     if not (cause := loaded.why_unscored(val_batches)):
@@ -76,10 +77,25 @@ def search(
     if metric:
         found.metric_name = metric if sign > 0 else f"-{metric}"
     print(found)
-    save_with_origin(loaded.whole_with(found.model), loaded.specs, paths[0])
-    for path, text in zip(paths[1:], (dumps(found.as_json(), indent=2), search_page(found, "Speed against accuracy"))):
-        with atomic_write(path) as temporary:
-            temporary.write_text(text, encoding="utf-8")
+    if not found.interrupted:
+        _write(found, loaded, output, outputs)
+        return
+    if len(found.points) > 1:  # the finished points are worth keeping, but must not pass for a whole search
+        _write(found, loaded, posixpath.join(output, "interrupted"), outputs)
+    raise KeyboardInterrupt
+
+
+def _paths(folder: str, outputs: Outputs) -> list[str]:
+    return [outputs.choose(posixpath.join(folder, name)) for name in ("pruned.pt", "search.json", "search.html")]
+
+
+def _write(found: Found, loaded: LoadedModel, folder: str, outputs: Outputs) -> None:
+    paths = _paths(folder, outputs)
+    texts = dumps(found.as_json(), indent=2), search_page(found, "Speed against accuracy")
+    with atomic_write(paths[0], keep_earlier=True) as temporary:
+        save_with_origin(loaded.whole_with(found.model), loaded.specs, temporary)
+        for path, text in zip(paths[1:], texts):
+            temporary.with_name(posixpath.basename(path)).write_text(text, encoding="utf-8")
     print(f"Wrote {', '.join(paths)}")
 
 

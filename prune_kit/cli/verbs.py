@@ -1,11 +1,10 @@
 """The commands that train nothing. Each one's options are its function's keyword arguments."""
 
 import logging
-import os
-import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from inspect import signature
 from json import dumps
 from pathlib import Path
@@ -20,8 +19,9 @@ import prune_kit
 from prune_kit import reporting
 from prune_kit.callbacks import PruningCallback
 from prune_kit.cli.config import Parser, import_callables
-from prune_kit.cli.loaded import LoadedModel, check_writable, pick_metric
+from prune_kit.cli.loaded import LoadedModel, pick_metric
 from prune_kit.cli.origins import save_with_origin
+from prune_kit.cli.outputs import Outputs
 from prune_kit.cli.search import search
 from prune_kit.compat.extras import require
 from prune_kit.options import Options, check_count
@@ -52,6 +52,7 @@ def inspect(loaded: LoadedModel, options: dict[str, Any], *, json: bool = False)
 def sensitivity(
     loaded: LoadedModel,
     options: dict[str, Any],
+    outputs: Outputs,
     *,
     fractions: tuple[float, ...] = (0.25, 0.5, 0.75),
     metric: str | None = None,
@@ -72,7 +73,7 @@ def sensitivity(
         raise ValueError("fractions needs at least one value.")
     if plot is not None:
         require("plot", "The plot, which --plot null leaves out,")
-        _check_output(plot, ".png", ".svg", ".pdf")
+        plot = _checked_output(outputs, plot, ".png", ".svg", ".pdf")
     if not loaded.has_loader("val_dataloader"):
         raise ValueError("sensitivity needs validation data with labels. Give a run's config as the model, or --data.")
     trials = MaskedGroups(loaded.network, loaded.example, fractions, **options)
@@ -85,7 +86,7 @@ def sensitivity(
     result = {"metric": metric, "baseline": baseline, "fractions": fractions, "groups": list(groups.values())}
     print(dumps(result, indent=2) if json else format_sensitivity(result))
     if plot is not None:
-        with atomic_write(plot) as temporary:
+        with outputs.writing(plot) as path, atomic_write(path) as temporary:
             sensitivity_figure(result).savefig(temporary, dpi=150)
         if not json:
             print(f"Wrote {plot}")
@@ -94,6 +95,7 @@ def sensitivity(
 def prune(
     loaded: LoadedModel,
     options: dict[str, Any],
+    outputs: Outputs,
     *,
     output: str = "pruned.pt",
     calibration_batches: int = 16,
@@ -108,7 +110,7 @@ def prune(
         metric: The logged metric to show. By default, the first that validation logs.
         val_batches: How many validation batches to score on, or 0 for none. By default, all.
     """
-    _check_output(output, ".pt", ".pth", ".safetensors")
+    output = _checked_output(outputs, output, ".pt", ".pth", ".safetensors")
     Options.parse(options)  # before the data is read
     check_count("calibration_batches", calibration_batches, lowest=0)
     check_count("val_batches", val_batches or 0, lowest=0)
@@ -122,7 +124,8 @@ def prune(
     batches = loaded.training_batches(calibration_batches) if calibrated else None
     engine = pruned_copy(loaded.network, loaded.example, batches, **options)
     small = engine.model
-    save_with_origin(loaded.whole_with(small), loaded.specs, output)
+    with outputs.writing(output) as path:
+        save_with_origin(loaded.whole_with(small), loaded.specs, path)
     if scored:
         _, score_after = pick_metric(loaded.validate(small, val_batches), metric)
     before, after = (measure(network, loaded.example) for network in (loaded.network, small))
@@ -140,6 +143,7 @@ def prune(
 
 def export(
     loaded: LoadedModel,
+    outputs: Outputs,
     *,
     output: str = "model.onnx",
     dynamic_batch: bool = True,
@@ -153,17 +157,19 @@ def export(
         dynamic_batch: Let the file take any batch size.
         calibration_batches: How many training batches to quantise on.
     """
-    _check_output(output, *((".onnx",) if int8 else (".onnx", ".pt2")))
+    output = _checked_output(outputs, output, *((".onnx",) if int8 else (".onnx", ".pt2")))
     check_count("calibration_batches", calibration_batches)
     if int8 and not loaded.has_loader("train_dataloader"):
         raise ValueError("--int8 needs inputs to find the range of each activation. Give --data, such as a folder.")
     loaded.note_if_untrained()
     batches = loaded.training_batches(calibration_batches) if int8 else None
     network, example = loaded.network, loaded.example
-    print(prune_kit.export(network, example, output, int8=int8, calibration=batches, dynamic_batch=dynamic_batch))
+    with outputs.writing(output) as path:
+        result = prune_kit.export(network, example, path, int8=int8, calibration=batches, dynamic_batch=dynamic_batch)
+    print(replace(result, path=output))
 
 
-def report(runs: list[str], *, output: str = "report.html", title: str | None = None) -> None:
+def report(runs: list[str], outputs: Outputs, *, output: str = "report.html", title: str | None = None) -> None:
     """Write a self-contained HTML page about a run, or about several side by side.
 
     Args:
@@ -171,10 +177,12 @@ def report(runs: list[str], *, output: str = "report.html", title: str | None = 
         title: The page's heading. By default, the checkpoint's path.
     """
     paths = {run: _newest_checkpoint(run) for run in runs}
-    if len(paths) == 1:
-        reporting.report(paths[runs[0]], output, title=title or paths[runs[0]])
-    else:
-        reporting.report(paths, output, title=title or f"{len(paths)} runs")
+    output = _checked_output(outputs, output, ".html", ".htm")
+    with outputs.writing(output) as path:
+        if len(paths) == 1:
+            reporting.report(paths[runs[0]], path, title=title or paths[runs[0]])
+        else:
+            reporting.report(paths, path, title=title or f"{len(paths)} runs")
     print(f"Wrote {output}")
 
 
@@ -202,7 +210,7 @@ def run(verb: str, args: list[str]) -> None:
     needs_model = "loaded" in signature(function).parameters
     parser = Parser(prog=f"prune-kit {verb}", description=function.__doc__.splitlines()[0])
     own = parser.add_function_arguments(
-        function, as_positional=True, as_group=False, skip={"loaded", "options", "runs", *_SWITCHES}
+        function, as_positional=True, as_group=False, skip={"loaded", "options", "outputs", "runs", *_SWITCHES}
     )
     if "runs" in signature(function).parameters:
         own.append(parser.add_argument("runs", nargs="+", metavar="RUN", help=_RUN_HELP).dest)
@@ -218,18 +226,23 @@ def run(verb: str, args: list[str]) -> None:
     given = parser.parse_args(args).as_dict()
     keywords = {key: given[key] for key in own}
     torch.manual_seed(0)
-    with _quiet_lightning(), _ending_at_ctrl_c():
+    with _quiet_lightning():
         if needs_model:
             keywords["loaded"] = LoadedModel(data=given["data"], **{key: given[key] for key in model_keys})
         if option_names:
             keywords["options"] = import_callables({key: given[key] for key in option_names})
+        if "outputs" in signature(function).parameters:
+            # For search, the user names only the folder.
+            named = verb != "search" and any(arg.partition("=")[0] in ("--output", "--plot") for arg in args)
+            read = [value for key, value in given.items() if key not in ("output", "plot")]
+            keywords["outputs"] = Outputs(args, [read, needs_model and keywords["loaded"].specs], named=named)
         function(**keywords)
 
 
-def _check_output(path: str, *suffixes: str) -> None:
-    if Path(path).suffix not in suffixes:
+def _checked_output(outputs: Outputs, path: str, *suffixes: str) -> str:
+    if Path(path).suffix.lower() not in suffixes:
         raise ValueError(f"The name of the file to write must end in {' or '.join(suffixes)}; got {path}.")
-    check_writable(path)
+    return outputs.choose(path)
 
 
 @contextmanager
@@ -241,13 +254,3 @@ def _quiet_lightning() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-@contextmanager
-def _ending_at_ctrl_c() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        if os.environ.get("PRUNE_KIT_DEBUG"):
-            raise
-        raise SystemExit(128 + signal.SIGINT) from None

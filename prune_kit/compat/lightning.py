@@ -16,6 +16,7 @@ from prune_kit.compat.patching import replaced, wrapped
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
     from lightning.pytorch.callbacks import EarlyStopping
+    from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 Patch = AbstractContextManager[None]
 _HOOK_KEY = -1
@@ -38,6 +39,11 @@ def early_stopping_overruled(stopping: EarlyStopping, overrules: Callable[[bool]
         return stops, reason
 
     return wrapped(stopping, "_evaluate_stopping_criteria", verdict)
+
+
+def restart_plateau(scheduler: ReduceLROnPlateau) -> None:
+    """Forget its best score, its patience and its cooldown. It has no public method for that."""
+    scheduler._reset()
 
 
 def before_loading_weights(trainer: Trainer, prepare: Callable[[dict[str, Any]], None]) -> Patch:

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torchmetrics.functional.classification import multiclass_accuracy
 
+from prune_kit.callbacks.length import elapsed_fraction, has_other_limit
 from prune_kit.model.nested import logits_of
 from prune_kit.recipes.hub import is_hub_model
 from prune_kit.recipes.networks import classifier_network, default_image_shape
@@ -119,11 +120,16 @@ class ImageClassifier(Scored):
         optimizer = torch.optim.SGD(
             self.parameters(), self.lr, momentum=0.9, nesterov=True, weight_decay=self.weight_decay
         )
-        steps = self.trainer.estimated_stepping_batches
-        if not 0 <= steps < math.inf:
-            raise ValueError("The learning-rate schedule needs trainer.max_epochs or trainer.max_steps.")
+        trainer = self.trainer
+        steps = math.inf if (estimate := trainer.estimated_stepping_batches) < 0 else max(estimate, 1)
+        if steps == math.inf and not has_other_limit(trainer):
+            raise ValueError("The learning-rate schedule needs trainer.max_epochs, max_steps or max_time.")
+
+        def rate(step: int) -> float:
+            return _rate(max((step + 0.5) / steps, elapsed_fraction(trainer)))
+
         # Unlike OneCycleLR, this saves no step total, so a run can be resumed with more epochs.
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate((step + 0.5) / max(steps, 1)))
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 

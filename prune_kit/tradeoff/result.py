@@ -35,6 +35,7 @@ class Found:
     metric_name: str
     max_drop: float | None
     notes: list[str] = field(default_factory=list)
+    interrupted: bool = False
 
     @property
     def best(self) -> Point:

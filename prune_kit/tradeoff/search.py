@@ -65,6 +65,7 @@ def search(
         except (KeyboardInterrupt, SystemExit) as stop:
             if isinstance(stop, SystemExit) and not isinstance(stop.__context__, KeyboardInterrupt):
                 raise  # a Trainer inside `evaluate` turns Ctrl-C into an exit, but any other exit is meant
+            run.found.interrupted = True
             run.note("The search was interrupted. The points that were finished are kept.")
     if max_drop is not None and run.found.best is run.found.points[0]:
         warnings.warn(run.found.verdict, stacklevel=2)

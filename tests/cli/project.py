@@ -1,5 +1,7 @@
 """Someone else's project: a module, its data and a plain network, which the command reaches by class path."""
 
+from signal import raise_signal
+
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -112,3 +114,19 @@ class TwoInputs(nn.Module):
 class Branching(nn.Linear):
     def forward(self, inputs):
         return super().forward(inputs if inputs.sum() > 0 else -inputs)
+
+
+class Overfits(Module):
+    """Its score is best in epoch 0, and next best in epoch 3."""
+
+    def validation_step(self, batch):
+        self.log("val_loss", abs(self.current_epoch - 3.0) if self.current_epoch else -1.0)
+
+
+class Interrupted(Module):
+    def __init__(self, signal: int, lr: float = 0.02):
+        super().__init__(lr=lr)
+        self.signal = signal
+
+    def on_train_epoch_end(self):
+        raise_signal(self.signal)
