@@ -20,6 +20,8 @@ from torch.nn.utils.parametrizations import _WeightNorm as WeightNormStep
 # torch.utils.pytree needs optree, and doesn't know the containers that libraries register with this one.
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from prune_kit.compat.patching import replaced
+
 __all__ = ["BatchNorm", "Conv", "WeightNormStep", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 
@@ -115,6 +117,14 @@ def forgo_fused_encoder(module: nn.Module) -> None:
 def module_metadata(state_dict: Any) -> dict[str, dict[str, Any]]:
     """What each module's state_dict hooks were handed to write to. `torch.save` keeps it."""
     return getattr(state_dict, "_metadata", {})
+
+
+def steady_cudnn_tf32(allowed: bool) -> AbstractContextManager[Any]:
+    """Makes `torch.backends.cudnn.flags` leave the older TF32 flag alone.
+
+    Reading that flag raises while it disagrees with `fp32_precision`, and writing it can't be undone.
+    """
+    return replaced(torch._C, _get_cudnn_allow_tf32=lambda: allowed, _set_cudnn_allow_tf32=lambda _: None)
 
 
 def is_transformed() -> bool:

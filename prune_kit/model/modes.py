@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from prune_kit.compat.pytorch import steady_cudnn_tf32
+
 
 @contextmanager
 def sandbox(device: torch.device) -> Iterator[None]:
@@ -57,11 +59,23 @@ def full_precision(device: torch.device, *, tf32: bool = False) -> Iterator[None
     `tf32` suits a forward that only compares cuts, and is several times as fast on an NVIDIA GPU.
     """
     backends: Any = torch.backends
-    on_gpu = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    on_cpu = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
     with ExitStack() as undo, torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
-        for settings, precision in ((on_gpu, "tf32" if tf32 else "ieee"), (on_cpu, "ieee")):
-            for setting in settings:
-                undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
-                setting.fp32_precision = precision
+        for setting in (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn):
+            if setting.fp32_precision not in ("none", "ieee"):  # both mean full precision on the CPU
+                _set_precision(setting, "ieee", undo)
+        if device.type == "cuda":
+            # This covers all of CUDA. An op follows it, unless the op has a value of its own.
+            _set_precision(backends.cudnn, precision := "tf32" if tf32 else "ieee", undo)
+            for setting in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+                if setting.fp32_precision != precision:
+                    _set_precision(setting, precision, undo)
+            undo.enter_context(steady_cudnn_tf32(tf32))
         yield
+
+
+def _set_precision(setting: Any, precision: str, undo: ExitStack) -> None:
+    # A setting reads as the global one while it has no value of its own. Writing that back would pin it.
+    backends: Any = torch.backends
+    with backends.flags(fp32_precision="none"):
+        undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+    setting.fp32_precision = precision
