@@ -39,6 +39,8 @@ def recorded_specs(contents: Mapping[str, Any]) -> dict[str, Spec]:
             for name, value in recorded.items()
             if not str(name).startswith("_")
         }
+        if path == CLASSIFIER:  # up to 0.2.0, every torchvision model was trained on ImageNet's preprocessing
+            arguments.setdefault("weights_preprocessing", False)
         if path in _RECIPES:
             known = inspect.signature(_RECIPES[path]).parameters.keys() - {"download"}
             specs[part] = {"class_path": path, "init_args": {k: v for k, v in arguments.items() if k in known}}
@@ -56,7 +58,8 @@ def save_with_origin(model: nn.Module, specs: Mapping[str, Spec | None], path: s
     contents = saved_state(model)
     for part, spec in specs.items():
         if spec and (spec["class_path"] in _RECIPES or spec["class_path"].startswith(TORCHVISION)):
-            contents[_KEYS[part]] = {"_class_path": spec["class_path"], **spec.get("init_args", {})}
+            defaults = {"weights_preprocessing": True} if spec["class_path"] == CLASSIFIER else {}
+            contents[_KEYS[part]] = {"_class_path": spec["class_path"], **defaults, **spec.get("init_args", {})}
     write(contents, path)
 
 

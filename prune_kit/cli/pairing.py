@@ -11,7 +11,7 @@ from prune_kit.recipes.data import existing_folder
 from prune_kit.recipes.hub import is_hub_model, lasting_name
 from prune_kit.recipes.labels import match_classes
 from prune_kit.recipes.layout import Layout
-from prune_kit.recipes.networks import pretrained_labels
+from prune_kit.recipes.networks import preprocessing_of, pretrained_labels
 
 
 def fit_to_data(
@@ -41,10 +41,11 @@ def fit_to_data(
 def _fit_folder(model: Spec | Namespace, folder: Any, new_head: bool, needs_labels: bool) -> None:
     path, own = model["class_path"], model["init_args"]
     arch = own.get("arch", "") if path == CLASSIFIER else path.removeprefix(TORCHVISION)
-    if path == CLASSIFIER:
-        folder["preprocessing"] = arch if is_hub_model(arch) else None
-        if folder.get("image_size") is None and (shape := own.get("image_shape")):
-            folder["image_size"] = tuple(shape[-2:])
+    if path == CLASSIFIER or (path.startswith(TORCHVISION) and not folder.get("preprocessing")):
+        weights = own.get("weights") if own.get("weights_preprocessing", True) else None
+        folder["preprocessing"] = preprocessing_of(arch, weights)
+    if path == CLASSIFIER and folder.get("image_size") is None and (shape := own.get("image_shape")):
+        folder["image_size"] = tuple(shape[-2:])
     if not (found := Layout(existing_folder(folder["root"])).classes):
         folder["classes"] = None if needs_labels else []
         return

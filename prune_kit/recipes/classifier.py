@@ -15,7 +15,7 @@ from torchmetrics.functional.classification import multiclass_accuracy
 from prune_kit.callbacks.length import elapsed_fraction, has_other_limit
 from prune_kit.model.nested import logits_of
 from prune_kit.recipes.hub import is_hub_model
-from prune_kit.recipes.networks import classifier_network, default_image_shape
+from prune_kit.recipes.networks import IMAGE_SHAPE, card_of, classifier_network, preprocessing_of
 
 _WARM_UP = 0.15
 _AUXILIARY_WEIGHT = 0.3
@@ -52,6 +52,7 @@ class ImageClassifier(Scored):
     Args:
         arch: A torchvision name such as resnet18, or a timm or Hugging Face model, by its hub name or its folder.
         weights: Pretrained torchvision weights, such as DEFAULT. They are downloaded on first use.
+        weights_preprocessing: Have a folder's images prepared as those weights expect, rather than as for ImageNet.
         num_classes: Number of classes. The command takes it from the data; otherwise the model's own.
         classes: The name of each class, by number. The command takes them from the data, and saves them with the model.
         image_shape: Channels, height and width. The command takes it from the data; otherwise the model's own.
@@ -68,6 +69,7 @@ class ImageClassifier(Scored):
         *,
         arch: str = "resnet18",
         weights: str | None = None,
+        weights_preprocessing: bool = True,
         num_classes: int | None = None,
         classes: tuple[str, ...] | None = None,
         image_shape: tuple[int, int, int] | None = None,
@@ -78,7 +80,8 @@ class ImageClassifier(Scored):
         compile: bool = False,
         channels_last: bool = False,
     ) -> None:
-        shape = tuple(image_shape or default_image_shape(arch))
+        source = preprocessing_of(arch, weights if weights_preprocessing else None)
+        shape = tuple(image_shape or (card_of(source).image_shape if source else IMAGE_SHAPE))
         count = len(classes) if num_classes is None and classes else num_classes
         if min(*shape, 1 if count is None else count) < 1:
             raise ValueError(f"num_classes and image_shape must be positive, got {num_classes} and {image_shape}.")

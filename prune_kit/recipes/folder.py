@@ -12,12 +12,12 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
 
 from prune_kit.recipes.data import ImageData, existing_folder, split
-from prune_kit.recipes.hub import Transform, hub_card
+from prune_kit.recipes.hub import Transform
 from prune_kit.recipes.images import images_under, open_image, warn_left_out
 from prune_kit.recipes.layout import Layout, loose_images, subfolders
+from prune_kit.recipes.networks import IMAGE_SHAPE, card_of
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet, which pretrained weights expect
-_SIDE = 224
 _NO_LABEL = -1
 
 _Samples = list[tuple[Path, int]]
@@ -33,7 +33,7 @@ class ImageFolder(ImageData):
         val_fraction: Share of the training images that is held out, where there is no val folder.
         num_workers: Processes that decode images. By default 4, or fewer to leave one core free.
         classes: The class names, by number, or [] for no labels. By default the model's, or the sorted folder names.
-        preprocessing: The timm or Hugging Face model to prepare the images for. The command takes it from the model.
+        preprocessing: The hub model or torchvision weights to prepare the images for. The command takes the model's.
     """
 
     def __init__(
@@ -47,8 +47,8 @@ class ImageFolder(ImageData):
         classes: tuple[str, ...] | None = None,  # jsonargparse takes quadratic time over a list
         preprocessing: str | None = None,
     ) -> None:
-        self._card = hub_card(preprocessing) if preprocessing else None
-        channels, *own = self._card.image_shape if self._card else (3, _SIDE, _SIDE)
+        self._card = card_of(preprocessing) if preprocessing else None
+        channels, *own = self._card.image_shape if self._card else IMAGE_SHAPE
         height, width = (
             own if image_size is None else image_size if isinstance(image_size, Sequence) else (image_size, image_size)
         )
@@ -111,13 +111,13 @@ class ImageFolder(ImageData):
         else:
             crop = [partial(_resize_to_cover, size), v2.CenterCrop(size)]
         steps = [v2.Grayscale()] if channels == 1 else []
-        if card is None or card.prepare is None:
+        if card is None or card.normalise is None:
             normalise = v2.Normalize(_MEAN[:channels], _STD[:channels])
             steps += [*crop, v2.ToImage(), v2.ToDtype(torch.float32, scale=True), normalise]
-        elif augment or self.image_shape != card.image_shape:
-            steps += [v2.ToPILImage(), *crop, card.normalise]
         else:
-            steps += [v2.ToPILImage(), card.prepare]
+            steps += [] if card.takes_tensors else [v2.ToPILImage()]
+            has_own_crop = augment or self.image_shape != card.image_shape or card.prepare is None
+            steps += [*crop, card.normalise] if has_own_crop else [card.prepare]
         return _Images(samples, v2.Compose(steps))
 
     def train_dataloader(self) -> DataLoader:

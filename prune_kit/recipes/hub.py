@@ -1,5 +1,6 @@
 """timm and Hugging Face image models, by hub name or local folder. No code of theirs is ever run."""
 
+import copy
 import json
 import re
 import warnings
@@ -29,6 +30,7 @@ class Card:
     labels: list[list[str]]  # each class's names
     prepare: Transform | None
     normalise: Transform | None
+    takes_tensors: bool = False  # if not, an image of more than 8 bits must be rounded first
 
 
 def is_hub_model(name: str) -> bool:
@@ -97,15 +99,28 @@ def _timm_card(config: dict[str, Any]) -> Card:
     from timm import data
 
     own = config.get("pretrained_cfg", config)
-    settings = data.resolve_data_config(pretrained_cfg=own)
-    labels = [[name] for name in config.get("label_names") or own.get("label_names") or ()]
+    settings = data.resolve_data_config(pretrained_cfg=own | {"input_size": _timm_input_size(config, own)})
     count = config.get("num_classes", own.get("num_classes", 0))
+    names = config.get("label_names") or own.get("label_names") or own.get("labels") or ()
+    if isinstance(names, dict):  # by number, and it may leave some out
+        names = [names.get(str(label), str(label)) for label in range(max(count, max(map(int, names)) + 1))]
+    labels = [[str(name)] for name in names]
     if not labels and (subset := data.infer_imagenet_subset({"num_classes": count})):
         info = data.ImageNetInfo(subset)
         labels = [[synset, *info.label_name_to_description(synset).split(", ")] for synset in info.label_names()]
     prepare = data.create_transform(**settings)
     normalise = type(prepare)(prepare.transforms[-2:])
     return Card(tuple(settings["input_size"]), labels or [[str(label)] for label in range(count)], prepare, normalise)
+
+
+def _timm_input_size(config: dict[str, Any], own: dict[str, Any]) -> tuple[int, ...]:
+    """Older exports kept the base model's `input_size`, so the arguments that the model was built with come first."""
+    arguments = config.get("model_args") or {}
+    channels, *size = own.get("input_size") or (3, 224, 224)
+    is_free = arguments.get("dynamic_img_size") or arguments.get("strict_img_size") is False
+    if (side := arguments.get("img_size")) and own.get("fixed_input_size") and not is_free:
+        size = side if isinstance(side, list) else [side, side]
+    return (arguments.get("in_chans") or channels, *size)
 
 
 def _transformers_class(config: dict[str, Any]) -> Any:
@@ -129,7 +144,7 @@ def _transformers_class(config: dict[str, Any]) -> Any:
 def _transformers_model(source: str, config: dict[str, Any], num_classes: int | None) -> nn.Module:
     import transformers
 
-    kind = _transformers_class(config)
+    kind = saved_kind = _transformers_class(config)
     # A config can name an attention kernel to fetch from the hub.
     options: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": None, "dtype": torch.float32}
     if num_classes is not None and num_classes != len(_transformers_labels(config)):
@@ -142,9 +157,15 @@ def _transformers_model(source: str, config: dict[str, Any], num_classes: int | 
     finally:
         transformers.logging.set_verbosity(verbosity)
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
-    if lost := [key for key in fresh if "num_labels" not in options or key.startswith(f"{model.base_model_prefix}.")]:
+    if "num_labels" in options:
+        # What the saved model never had belongs to the new head, even a pooler within the backbone.
+        with torch.device("meta"):
+            saved = getattr(saved_kind, "from_config", saved_kind)(copy.deepcopy(model.config))
+        backbone = {f"{model.base_model_prefix}.{key}" for key in saved.base_model.state_dict()}
+        fresh = [key for key in fresh if key in backbone]
+    if fresh:
         raise ValueError(
-            f"Its weights don't fit its config ({lost[0]}). If it is pruned, name the original, and add --weights."
+            f"Its weights don't fit its config ({fresh[0]}). If it is pruned, name the original, and add --weights."
         )
     return model
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow names these, and needs other programs for them
 _NOTES = {".csv", ".db", ".html", ".ini", ".json", ".md", ".tsv", ".txt", ".xml", ".yaml", ".yml"}
+_NEARLY_WHITE = 224
 
 
 def is_visible(name: str) -> bool:
@@ -63,7 +64,7 @@ def open_image(path: Path) -> Image.Image | Tensor:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
             if not image.mode.startswith(("I", "F")):
-                return image.convert("RGB")
+                return _on_background(image.convert("RGBA")) if image.has_transparency_data else image.convert("RGB")
             values = torch.from_numpy(np.array(image, dtype=np.float32))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise OSError(f"The image {path} can't be read: {error}") from None
@@ -75,3 +76,12 @@ def open_image(path: Path) -> Image.Image | Tensor:
             "Scale the images to 16 bits, or to floats from 0 to 1."
         )
     return (values / white).expand(3, -1, -1)
+
+
+def _on_background(image: Image.Image) -> Image.Image:
+    """White shows through the transparent parts, or black where the picture itself is nearly white."""
+    opacity = np.asarray(image.getchannel("A"))
+    if not opacity.any():  # some programs leave the fourth channel at zero
+        return image.convert("RGB")
+    is_light = np.average(np.asarray(image.convert("L")), weights=opacity.astype(np.float32)) > _NEARLY_WHITE
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black" if is_light else "white"), image).convert("RGB")

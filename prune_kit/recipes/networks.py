@@ -3,10 +3,14 @@
 import inspect
 from difflib import get_close_matches
 
+import torch
 import torchvision
 from torch import nn
+from torchvision.transforms import v2
 
-from prune_kit.recipes.hub import hub_card, hub_model, is_hub_model
+from prune_kit.recipes.hub import Card, hub_card, hub_model, is_hub_model
+
+IMAGE_SHAPE = (3, 224, 224)  # where neither the weights nor the user give one
 
 
 def check_name(name: str, known: list[str], what: str) -> None:
@@ -38,8 +42,28 @@ def pretrained_labels(arch: str, weights: str | None) -> list[list[str]] | None:
     return [[name] for name in known[weights].meta["categories"]] if weights in known else None
 
 
-def default_image_shape(arch: str) -> tuple[int, int, int]:
-    return hub_card(arch).image_shape if is_hub_model(arch) else (3, 224, 224)
+def preprocessing_of(arch: str, weights: str | None) -> str | None:
+    """The name under which `card_of` finds what a pretrained model was trained on, or None for any other model."""
+    if is_hub_model(arch):
+        return arch
+    if arch not in torchvision.models.list_models():
+        return None
+    known = torchvision.models.get_model_weights(arch).__members__
+    # Segmentation models take ImageNet's preprocessing, and the other kinds take no single image.
+    kinds = (torchvision.models, torchvision.models.detection, torchvision.models.quantization)
+    is_known = weights in known and any(arch in torchvision.models.list_models(kind) for kind in kinds)
+    return str(known[weights]) if is_known else None
+
+
+def card_of(name: str) -> Card:
+    """For a hub model, or for torchvision weights such as ResNet50_Weights.IMAGENET1K_V2."""
+    if is_hub_model(name) or "_Weights." not in name:
+        return hub_card(name)
+    prepare = torchvision.models.get_weight(name).transforms()
+    if not hasattr(prepare, "crop_size"):  # a detector resizes and normalises by itself
+        return Card(IMAGE_SHAPE, [], None, prepare, takes_tensors=True)
+    scale = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(prepare.mean, prepare.std)]
+    return Card((3, prepare.crop_size[0], prepare.crop_size[0]), [], prepare, v2.Compose(scale), takes_tensors=True)
 
 
 def classifier_network(
