@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from prune_kit.callbacks.averages import Average, find_averages
 from prune_kit.compat.pytorch import own_children, pre_hooks
+from prune_kit.compat.timm import set_number
 from prune_kit.model.copying import device_of, plain_copy
 from prune_kit.model.naming import named_modules, named_tensors, plain_name
 from prune_kit.surgery.edits import DENSE_ATTRIBUTES, FirstToken, Resize, SetAttribute
@@ -116,10 +117,8 @@ class Resizer:
         replace_tensors(model, wider, groups)
         for edit in plan.renamed(part.own_name).edits:
             if isinstance(edit, SetAttribute):
-                attributes = vars(modules[edit.name])
-                attributes[edit.attribute] = attributes.get(DENSE_ATTRIBUTES, {}).pop(
-                    edit.attribute, attributes[edit.attribute]
-                )
+                if edit.attribute in (dense := vars(modules[edit.name]).get(DENSE_ATTRIBUTES, {})):
+                    set_number(modules[edit.name], edit.attribute, dense.pop(edit.attribute))
             elif isinstance(edit, Resize | FirstToken):
                 hooks = pre_hooks(modules[edit.name])
                 for key, hook in list(hooks.items()):

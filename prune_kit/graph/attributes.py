@@ -57,6 +57,7 @@ def following_attributes(channels: Channels, unit_of: Ids, is_head: np.ndarray) 
             unknown = [source for source in dict.fromkeys(sources) if source not in found and source not in settled]
             if len(candidates := list(_whole_for_any_cut(unknown, units))) == 1:
                 found[candidates[0]] = units
+    found = {source: unit_of[ids] for source, ids in channels.stated.items() if source not in settled} | found
     return [Attribute(source, units) for source, units in found.items() if (units != FIXED).any()]
 
 

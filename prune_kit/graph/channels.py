@@ -91,6 +91,7 @@ class Channels:
         # Integer attributes: all, and those that were the size of an axis, of a fixed axis, or a factor of a size.
         self.sources: set[Source] = set()
         self.sizes: dict[Source, Ids] = {}
+        self.stated: dict[Source, Ids] = {}  # widths that only other code reads
         self.fixed_sizes: set[Source] = set()
         self.multiples: list[tuple[tuple[Source, ...], Ids]] = []
         self.unread_sources: set[Source] = set()  # by a forward, though another method reads them

@@ -21,6 +21,7 @@ from prune_kit.graph.layer_rules import WEIGHTED_OPS
 from prune_kit.graph.numbers import marked_numbers
 from prune_kit.graph.opening import OpenMode
 from prune_kit.graph.reasons import FILLS_EMBEDDING, NO_RULE, OUTPUT, RULE_FAILS, STORES
+from prune_kit.graph.stated_widths import watching_stated_widths
 from prune_kit.model.contents import is_bare
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.errors import first_line
@@ -109,7 +110,7 @@ class Tracer(OpenMode):
         def leave(*_: Any) -> None:
             self._modules.pop()
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, watching_stated_widths(self.model, self.channels):
             for name, module in self.model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(partial(enter, name), prepend=True))

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import forgo_fused_encoder, own_children, pre_hooks
+from prune_kit.compat.timm import get_number, set_number
 from prune_kit.model.naming import is_within, named_modules
 from prune_kit.surgery.modules import Removed, ResizeInput, keep_first_token
 
@@ -73,14 +74,14 @@ class SetAttribute:
     value: int | Sequence[int]
 
     def note_dense_value(self, model: nn.Module) -> None:
-        own = vars(named_modules(model)[self.name])
-        if not isinstance(own.get(self.attribute), int | tuple | list):
+        module = named_modules(model)[self.name]
+        if not isinstance(dense := get_number(module, self.attribute), int | tuple | list):
             raise ValueError(f"{self.name or 'The model'} has no number called {self.attribute}.")
-        own.setdefault(DENSE_ATTRIBUTES, {}).setdefault(self.attribute, own[self.attribute])
+        vars(module).setdefault(DENSE_ATTRIBUTES, {}).setdefault(self.attribute, dense)
 
     def apply(self, model: nn.Module) -> None:
         self.note_dense_value(model)
-        vars(named_modules(model)[self.name])[self.attribute] = self.value
+        set_number(named_modules(model)[self.name], self.attribute, self.value)
 
 
 @dataclass(frozen=True)

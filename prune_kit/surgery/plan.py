@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import module_metadata, pre_hooks
+from prune_kit.compat.timm import get_number
 from prune_kit.model.naming import named_modules, named_tensors, plain_name
 from prune_kit.surgery.edits import (
     DENSE_ATTRIBUTES,
@@ -105,7 +106,7 @@ def module_edits(model: nn.Module) -> Plan:
     """The edits that `model` has had, other than those of its tensors."""
     edits: list[Edit] = []
     for name, module in named_modules(model).items():
-        edits += [SetAttribute(name, key, vars(module)[key]) for key in vars(module).get(DENSE_ATTRIBUTES, ())]
+        edits += [SetAttribute(name, key, get_number(module, key)) for key in vars(module).get(DENSE_ATTRIBUTES, ())]
         hooks = [hook for hook in pre_hooks(module).values() if isinstance(hook, ResizeInput)]
         edits += [Resize(name, hook.before, hook.after) for hook in hooks]
         if keep_first_token in pre_hooks(module).values():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import Conv
+from prune_kit.compat.timm import get_number
 from prune_kit.graph.groups import Graph
 from prune_kit.model.layers import stored_weight
 from prune_kit.model.naming import named_modules, named_tensors
@@ -52,6 +53,6 @@ def _attribute_edits(graph: Graph, keep: np.ndarray, modules: Mapping[str, nn.Mo
         if place is None:
             values[name, key] = value
         else:
-            items = values.get((name, key), vars(modules[name])[key])
+            items = values.get((name, key), get_number(modules[name], key))
             values[name, key] = type(items)([*items[:place], value, *items[place + 1 :]])
     return [SetAttribute(name, key, value) for (name, key), value in values.items()]
