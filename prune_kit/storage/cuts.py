@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 
 from torch import nn
 
-from prune_kit.compat.pytorch import Conv, own_children
+from prune_kit.compat.pytorch import Conv, own_children, own_parameters
 from prune_kit.graph.attributes import COUNTS_HEADS
 from prune_kit.graph.layer_rules import drops_whole_groups
 from prune_kit.model.naming import named_modules, named_tensors
@@ -40,6 +40,8 @@ def following_numbers(model: nn.Module, shapes: Shapes) -> list[SetAttribute]:
         numbers = {key: value for key, value in vars(module).items() if type(value) is int and value > 0}
         heads = {key: value for key, value in numbers.items() if COUNTS_HEADS.search(key)}
         keys = [_key(name, f"{child}.weight") for child in own_children(module)] if heads else [_key(name, "bias")]
+        groups = _norm_groups(module)
+        keys += [_key(name, "weight")] if groups else []
         changes = {
             pair for key in keys if key in shapes and key in tensors for pair in zip(tensors[key].shape, shapes[key])
         }
@@ -49,10 +51,28 @@ def following_numbers(model: nn.Module, shapes: Shapes) -> list[SetAttribute]:
             cuts = {(old, new) for old, new in cuts if old in widths}
         if len(shares := {Fraction(new, old) for old, new in cuts}) == 1:
             share = shares.pop()
-            values = {key: value * share for key, value in numbers.items() if key in heads or value in dict(cuts)}
+            counts = [*heads, *groups]
+            values = {key: value * share for key, value in numbers.items() if key in counts or value in dict(cuts)}
             if all(value.denominator == 1 for value in values.values()):
                 edits += [SetAttribute(name, key, int(value)) for key, value in values.items()]
     return edits
+
+
+def _norm_groups(module: nn.Module) -> list[str]:
+    """The attributes in which a norm counts its groups. A conv, whose weight is a matrix at least, is no norm."""
+    if any(weight is not None and sum(n > 1 for n in weight.shape) > 1 for weight in own_parameters(module).values()):
+        return []
+    names = ("num_groups", "groups") if "norm" in type(module).__name__.lower() else ("num_groups",)
+    return [name for name in names if type(count := vars(module).get(name)) is int and count > 1]
+
+
+def unknown_groups(model: nn.Module, recorded: Collection[str]) -> list[str]:
+    """The norms whose number of groups shows in no tensor. Any number that divides the width would run."""
+    return [
+        name
+        for name, module in named_modules(model).items()
+        if _norm_groups(module) and next(module.parameters(), None) is None and name not in recorded
+    ]
 
 
 def misfit(model: nn.Module, shapes: Shapes, recorded: Shapes, groups: Mapping[str, int]) -> str | None:

@@ -14,14 +14,15 @@ from prune_kit.compat.huggingface import pretrained_keys, pretrained_models
 from prune_kit.compat.pytorch import Conv
 from prune_kit.model.copying import Model
 from prune_kit.model.errors import first_line
-from prune_kit.model.naming import named_modules, named_tensors, plain_name, relative_name
+from prune_kit.model.naming import is_within, named_modules, named_tensors, plain_name, relative_name
 from prune_kit.model.rollback import Rollback
 from prune_kit.storage.atomic import atomic_write
-from prune_kit.storage.cuts import conv_groups, following_numbers, misfit
+from prune_kit.storage.cuts import conv_groups, following_numbers, misfit, unknown_groups
 from prune_kit.storage.paths import PathLike
 from prune_kit.storage.reading import read, with_no_record
+from prune_kit.storage.records import earlier_cut, impossible_edit
 from prune_kit.storage.safetensor import SUFFIX, write_safetensors
-from prune_kit.surgery.edits import Replace, SetAttribute, TensorEdit
+from prune_kit.surgery.edits import Replace, Resize, SetAttribute, TensorEdit
 from prune_kit.surgery.modules import dense_keys
 from prune_kit.surgery.plan import Plan, module_edits
 from prune_kit.surgery.tensors import cut_buffers, dense_shapes, laid_out_like, replace_tensors
@@ -109,7 +110,7 @@ def load(model: Model, path: PathLike) -> Model:
         odd = sorted(set(own) - set(keys)) or sorted(set(keys) - set(own))
         side = "the file" if odd[0] in own else "the model"
         raise ValueError(f"{path} holds another architecture: {side} has no {odd[0]} ({len(odd)} such tensors).")
-    under = {key: _under(prefix, saved[key]) for key in _TABLES}
+    under = {key: _under(prefix, saved.get(key, {})) for key in (*_TABLES, "cut_earlier")}
     plan = plan.renamed(partial(relative_name, parent=prefix.removesuffix(".")))
     with Rollback() as undo:
         undo.keep_values(named_tensors(target).values())
@@ -133,12 +134,24 @@ def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str,
     if pruner := callback.get("pruner"):
         check_format(pruner, path)
         prefix = f"{callback['module']}.".removeprefix(".")
-        plan += Plan.from_state(pruner["cuts"]).renamed(lambda name: (prefix + name).removesuffix("."))
+        cuts = Plan.from_state(pruner["cuts"]).renamed(lambda name: (prefix + name).removesuffix("."))
+        plan += cuts
         saved["dense_shapes"] |= {prefix + name: shape for name, shape in pruner["dense_shapes"].items()}
-        if not pruner["shrunk"]:
+        # The plan has only this run's edits, so the numbers of a cut from before the run must be worked out.
+        earlier = [name for name, shape in pruner["shapes"].items() if shape != pruner["dense_shapes"].get(name)]
+        saved["cut_earlier"] = dict.fromkeys(prefix + name for name in earlier)
+        if pruner["shrunk"]:  # the module's own running averages were cut with the network
+            for average, followed in callback.get("moving", {}).items():
+                plan += cuts.renamed(partial(_name_in_copy, original=followed, copy=average))
+        else:
             for table in (saved["state_dict"], saved["other_buffers"]):
                 table |= {name: plan.edited(name, table[name]) for name in plan.tensor_edits if name in table}
     return saved, plan, prefix
+
+
+def _name_in_copy(name: str, original: str, copy: str) -> str | None:
+    inner = relative_name(name, original)
+    return None if inner is None else f"{copy}.{inner}".strip(".")
 
 
 def _under_own_keys(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
@@ -165,6 +178,8 @@ def _prefix_of(inner: Collection[str], outer: Collection[str], preferred: str | 
 
 def _fill(model: nn.Module, saved: Mapping[str, Any], plan: Plan, path: str) -> None:
     """Check everything, then resize and load."""
+    if reason := impossible_edit(model, plan):
+        raise ValueError(f"{path} is damaged, or holds another architecture: {reason}.")
     tensors = named_tensors(model)
     values = saved["state_dict"] | saved["other_buffers"]
     values |= {
@@ -178,6 +193,8 @@ def _fill(model: nn.Module, saved: Mapping[str, Any], plan: Plan, path: str) -> 
     groups |= {name: count for name, count in plan.groups.items() if name in groups}
     if reason := misfit(model, shapes, saved["dense_shapes"], groups):
         raise ValueError(f"{path} holds another architecture: {reason}.")
+    if reason := earlier_cut(model, plan, shapes):
+        raise ValueError(f"The model has been cut further than the one in {path}: {reason}. Load into a fresh model.")
     resized = {
         name: laid_out_like(tensors[name], value.to(tensors[name]))
         for name, value in values.items()
@@ -185,8 +202,18 @@ def _fill(model: nn.Module, saved: Mapping[str, Any], plan: Plan, path: str) -> 
     }
     recorded = {edit.name for edit in plan.edits if isinstance(edit, SetAttribute)}
     unrecorded = {
-        name: shape for name, shape in shapes.items() if tuple(saved["dense_shapes"].get(name, shape)) == shape
+        name: shape
+        for name, shape in shapes.items()
+        if tuple(saved["dense_shapes"].get(name, shape)) == shape or name in saved["cut_earlier"]
     }
+    # A module with a resize notes every number within it.
+    noted = [edit.name for edit in plan.edits if isinstance(edit, Resize)] + plan.removed
+    unknown = [name for name in unknown_groups(model, recorded) if not is_within(name, noted)]
+    if unknown and resized.keys() & unrecorded.keys():
+        raise ValueError(
+            f"{path} has no record of the cut, and no shape tells how many groups {unknown[0]} has left. Write the "
+            "model with prune_kit.save. If you have such a file of the same cut, load that first, and then this one."
+        )
     plan += Plan(tuple(edit for edit in following_numbers(model, unrecorded) if edit.name not in recorded))
     replace_tensors(model, resized, groups)
     Plan(tuple(edit for edit in plan.edits if not isinstance(edit, TensorEdit))).apply(model)
