@@ -22,15 +22,19 @@ CONFIDENT, SAME_PLACE = 0.7, 0.5
 Boxes = dict[str, Tensor]
 
 
-def count_kept(dense: Boxes, other: Boxes) -> int:
-    """How many of the dense model's confident boxes the other has too: confident, of that class and in that place."""
+def count_kept(dense: Boxes, other: Boxes, threshold: float) -> int:
+    """How many confident dense boxes the other model has too: of that class, in that place, above `threshold`."""
     alike = box_iou(dense["boxes"], other["boxes"]) >= SAME_PLACE
-    alike &= (dense["labels"][:, None] == other["labels"]) & (other["scores"] > CONFIDENT)
+    alike &= (dense["labels"][:, None] == other["labels"]) & (other["scores"] > threshold)
     return int(alike[dense["scores"] > CONFIDENT].any(1).sum())
 
 
 class Detr(Subject):
-    """Images are stretched to a square of side `size`. `scores` also gives the percentage of `detections_kept`."""
+    """Images are stretched to a square of side `size`.
+
+    Beside the mAP, `scores` gives the percentage of the dense model's confident detections that stay confident, and
+    the percentage that stay at any score.
+    """
 
     task, metric = "detection", "map"
     batch_size, loader_batch_size = 1, 4
@@ -85,7 +89,8 @@ class Detr(Subject):
         confident = sum(int((image["scores"] > CONFIDENT).sum()) for image in dense)
         return {
             "map": 100 * float(MeanAveragePrecision()(found, self.truth(split))["map"]),
-            "detections_kept": 100 * sum(map(count_kept, dense, found)) / confident,
+            "detections_kept": 100 * sum(count_kept(*pair, CONFIDENT) for pair in zip(dense, found)) / confident,
+            "kept_at_any_score": 100 * sum(count_kept(*pair, 0) for pair in zip(dense, found)) / confident,
         }
 
     def simpler(self, amount: int) -> nn.Module:

@@ -13,6 +13,8 @@ from benchmarks.subjects.text import TextSubject
 
 TOKENS, SCORED_WINDOWS = 128, 40
 HELD_OUT_WINDOWS = 200
+# The layers to keep by hand. Of those tried, these did best on the validation split.
+BEST_LAYERS = {5: [0, 2, 3, 4, 5], 3: [0, 3, 5]}
 
 
 class DistilGPT2(TextSubject):
@@ -34,6 +36,9 @@ class DistilGPT2(TextSubject):
 
     def collate(self, windows: Sequence[Tensor]) -> Batch:
         return {"input_ids": torch.stack(list(windows))}
+
+    def simpler(self, amount: int | Sequence[int]) -> nn.Module:
+        return super().simpler(BEST_LAYERS.get(amount, amount) if isinstance(amount, int) else amount)
 
     def measure(self, model: Model, split: str) -> dict[str, float]:
         windows = self.windows("test.txt") if split == "test" else self.windows("valid.txt")[-HELD_OUT_WINDOWS:]

@@ -26,7 +26,7 @@ def read_images(paths: Sequence[Path], transform: Callable[[Image.Image], Image.
         with Image.open(path) as image:
             return v2.functional.pil_to_tensor(transform(image.convert(mode)))
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor() as pool:
         return torch.stack(list(pool.map(read, paths)))
 
 

@@ -69,9 +69,13 @@ class Subject(ABC):
         """One batch to time, on the model's device."""
         return self.placed(next(iter(self.calibration(batch_size=self.batch_size))))
 
+    @cached_property
+    def _samples(self) -> Sequence[Any]:
+        return self.samples()
+
     def calibration(self, samples: int | None = None, batch_size: int | None = None) -> DataLoader:
         """Shuffled batches on the CPU. `samples` picks that many at random, and the same ones each time."""
-        data, generator = self.samples(), torch.Generator().manual_seed(0)
+        data, generator = self._samples, torch.Generator().manual_seed(0)
         if samples:
             data = Subset(data, torch.randperm(len(data), generator=generator)[:samples].tolist())
         batch_size = batch_size or self.loader_batch_size

@@ -17,7 +17,7 @@ class TextSubject(Subject):
     name: str  # on the hub
     layers: str  # the path of the model's list of layers
     batch_size, loader_batch_size = 16, 32
-    simpler_name = "{} layers kept"
+    simpler_name = "layers kept: {}"
 
     @cached_property
     def tokenizer(self) -> Any:
