@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from prune_kit.calibration.batches import Batches
+from prune_kit.calibration.judge import Judge
 from prune_kit.compat.collectives import alone
 from prune_kit.compat.fsdp import local, local_rows, sharded_modules, whole
 from prune_kit.compat.pytorch import below_autograd
@@ -36,8 +38,7 @@ from prune_kit.planning.channels import ChannelPruning
 from prune_kit.planning.mixed import MixedPruning
 from prune_kit.planning.strategy import Strategy
 from prune_kit.planning.weights import WeightPruning
-from prune_kit.recovery.batches import Batches
-from prune_kit.recovery.repair import Repair
+from prune_kit.recovery.repair import Repair, Repaired
 from prune_kit.storage.models import FORMAT_VERSION, check_format
 from prune_kit.surgery.masks import rescale_magnitudes
 from prune_kit.surgery.plan import Plan
@@ -89,6 +90,8 @@ class Engine:
         self._events = 0
         self.progress = 0.0
         self.shrunk = False
+        self.survives_ctrl_c = self.was_interrupted = False
+        """Whether Ctrl-C merely ends a recovery, with its best state so far, and whether it has."""
         self.applied = Plan()
         """The edits that the live model has had before any shrink."""
         self.drift: dict[str, Any] | None = None
@@ -146,7 +149,7 @@ class Engine:
         if pruned := progress > self.progress:
             self.progress, self._events, self._taylor = float(progress), self._events + 1, TaylorSums()
         self.apply_masks()
-        if pruned and self.drift and (advice := drift_warning(self.drift, self.options)):
+        if pruned and calibration is not None and (advice := drift_warning(self.drift, self.options)):
             warnings.warn(advice, stacklevel=1)
 
     def _select_and_refit(self, progress: float, l1: Tensor | None, calibration: Iterable[Any]) -> None:
@@ -154,19 +157,28 @@ class Engine:
             raise ValueError("calibration can't be used with a sharded model.")
         check_finite(self.strategy.layers, self._weights(), "weights")
         with torch.inference_mode(False), torch.no_grad():  # scoring and recovery need gradients
-            repair = self.repair(calibration)
-            inputs = self.scoring_inputs(l1, repair.batches)
-            result = self.strategy.repaired(progress, self.criterion(True), inputs, repair)
-            changes = repair.changes(result)
+            batches, restore = self.batches(calibration), self.strategy.restorer()
+
+            def attempt() -> tuple[Repair, Repaired]:
+                restore()
+                repair, inputs = self.repair(batches), self.scoring_inputs(l1, batches)
+                return repair, self.strategy.repaired(progress, self.criterion(True), inputs, repair)
+
+            repair, result = batches.retrying(attempt)
+            batches.grams.clear()
+            changes, drift = repair.changes(result), Judge(batches).drift(result.model)
         self._apply_live_plan()
         tensors = self._live.by_name()
         for name, values in changes.items():
             tensors[name].copy_(values)
-        self.drift = asdict(result.drift) if result.drift else None
+        self.drift, self.was_interrupted = asdict(drift) if drift else None, repair.was_interrupted
 
-    def repair(self, calibration: Iterable[Any]) -> Repair:
-        batches = Batches(calibration, self.example, scratch_copy(self.model))
-        return Repair(batches, self.strategy.refitted, self.analysis.ignored, self.options.recover)
+    def batches(self, calibration: Iterable[Any]) -> Batches:
+        return Batches(calibration, self.example, scratch_copy(self.model), self.options.task, self.options.effort)
+
+    def repair(self, batches: Batches) -> Repair:
+        layers, steps = self.strategy.refitted, self.options.recover
+        return Repair(batches, layers, self.analysis.ignored, steps, survives_ctrl_c=self.survives_ctrl_c)
 
     def _rescale_magnitudes(self) -> None:
         if not self.shrunk and self.strategy.has_weight_norm:

@@ -11,8 +11,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from prune_kit.calibration.budget import EFFORTS
 from prune_kit.importance.criteria import CRITERIA, criterion_for
 from prune_kit.model.naming import Pattern, nearest
+from prune_kit.tasks.inference import TaskOption, check_task
 
 TARGETS = ("keep_macs", "keep_params", "speedup", "sparsity")
 GRANULARITIES = ("channel", "kernel", "weight", "2:4")
@@ -40,6 +42,8 @@ class Options:
     runtime: str | Callable[..., float] = "eager"
     dimensions: tuple[str, ...] = WIDTHS
     recover: int | None = None
+    task: TaskOption = None
+    effort: str = "normal"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -61,6 +65,8 @@ class Options:
         self._check_target()
         if self.criterion is not None and not callable(self.criterion):
             _check_choice("criterion", self.criterion, list(CRITERIA))
+        check_task(self.task)
+        _check_choice("effort", self.effort, list(EFFORTS))
         if self.scope is not None:
             _check_choice("scope", self.scope, ("layer", "global"))
         if not callable(self.runtime):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,10 +12,9 @@ from torch.optim import Optimizer
 from prune_kit.engine import Engine
 from prune_kit.importance.criteria import criterion_for
 from prune_kit.model.checks import check_model
-from prune_kit.model.copying import Model, plain_copy
+from prune_kit.model.copying import plain_copy
 from prune_kit.model.example import Example
 from prune_kit.options import Options
-from prune_kit.planning.advice import NEEDS_TRAINING
 from prune_kit.planning.mixed import uncalibrated
 from prune_kit.training.optimizers import Attachment
 
@@ -110,18 +108,6 @@ class EnginePruner(Pruner):
         self._engine = engine
 
 
-def prune(model: Model, example_inputs: Any, calibration: Iterable[Any] | None = None, **options: Any) -> Model:
-    """Prune in one shot: return a smaller copy, and leave `model` alone.
-
-    `calibration` is an iterable of input batches or a DataLoader. With it, the weights that stay are refitted,
-    and then trained briefly to follow the dense model.
-    """
-    engine = pruned_copy(model, example_inputs, calibration, **options)
-    if calibration is None and engine.options.fraction_kept < 1:
-        warnings.warn(f"{NEEDS_TRAINING} Pass calibration=loader to avoid that.", stacklevel=2)
-    return engine.model  # type: ignore[return-value]
-
-
 def pruned_copy(
     model: nn.Module,
     example_inputs: Any,
@@ -129,7 +115,7 @@ def pruned_copy(
     example_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Engine:
-    """The engine that has shrunk a copy of `model`."""
+    """The engine that has shrunk a copy of `model`. Ctrl-C during the recovery ends only that."""
     check_model(model)
     with torch.inference_mode(False):  # or the copy could never be trained
         working, parsed = plain_copy(model), Options.parse(options)
@@ -139,6 +125,7 @@ def pruned_copy(
             for original, duplicate in zip(model.parameters(), working.parameters()):
                 duplicate.grad = original.grad
         engine = Engine(working, Example.for_model(model, example_inputs, example_kwargs), parsed)
+        engine.survives_ctrl_c = True
         engine.step(1.0, calibration=calibration)
         engine.shrink_in_place()
         working.zero_grad()

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.catalogue import Row, compare, device_times
+from prune_kit.calibration.gram import Gram, with_ones
+from prune_kit.calibration.layer_calls import LayerCall
 from prune_kit.model.modes import full_precision
-from prune_kit.recovery.gram import Gram, with_ones
-from prune_kit.recovery.layer_calls import LayerCall
 
 NEEDS_GPU = True
 OURS = "Gram, by strips"

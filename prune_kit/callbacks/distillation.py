@@ -14,7 +14,11 @@ from torch import Tensor, nn
 from prune_kit.callbacks.discovery import find_network
 from prune_kit.callbacks.dry_run import copied
 from prune_kit.compat.lightning import forward_hooks
-from prune_kit.model.nested import tensors_in
+from prune_kit.model.example import Example
+from prune_kit.model.padding import Padding
+from prune_kit.tasks.answer import WHOLE, Answer
+from prune_kit.tasks.inference import TaskOption
+from prune_kit.tasks.objective import Objective, padded_attention
 
 
 class Distillation:
@@ -23,10 +27,11 @@ class Distillation:
     It is watched from the first step, before there is a teacher, because compiled code doesn't notice a later hook.
     """
 
-    def __init__(self, module: LightningModule, receiver: str | None) -> None:
+    def __init__(self, module: LightningModule, receiver: str | None, task: TaskOption) -> None:
         if receiver is None:
             raise ValueError("distill needs a network that training_step calls through one module.")
-        self._receiver = receiver
+        self._receiver, self._task = receiver, task
+        self._objective: Objective | None = None
         self._student = find_network(module, receiver)
         self.teacher: nn.Module | None = None
         self._inputs: list[tuple[Any, Any]] = []
@@ -65,21 +70,18 @@ class Distillation:
             return total
         while self._calls:
             args, kwargs, output = self._calls.pop()
-            with torch.no_grad():
-                wanted = self.teacher(*args, **kwargs)
-            # A head that runs only in training comes after the main one, and has no counterpart.
-            for ours, theirs in zip(tensors_in(output), tensors_in(wanted)):
-                if ours.requires_grad and ours.shape == theirs.shape:
-                    total = total + divergence(ours.float(), theirs.float())
+            if (term := self._term(self.teacher, Example(args, kwargs), output)) is not None and term.requires_grad:
+                total = total + term
         if not isinstance(total, Tensor):
             rank_zero_warn("distill has no effect: no output in training has a counterpart of its shape in eval mode.")
         return total
 
-
-def divergence(ours: Tensor, theirs: Tensor) -> Tensor:
-    """The squared error over the teacher's variance, which suits logits, maps and regressions alike.
-
-    A variance below 1, as an untrained teacher has, counts as 1: the gradient would otherwise blow the student up.
-    """
-    ours, theirs = (values.masked_fill(theirs.isinf(), 0) for values in (ours, theirs))  # logits that are ruled out
-    return (ours - theirs).square().mean() / theirs.var(correction=0).clamp_min(1.0)
+    def _term(self, teacher: nn.Module, call: Example, output: Any) -> Tensor | None:
+        self._objective = objective = self._objective or Objective(teacher, [call], self._task)
+        padding = Padding(call, teacher)
+        with torch.no_grad(), padded_attention():
+            wanted = Answer(teacher(*call.args, **call.kwargs), call, padding)
+        ours = Answer(output, call, padding)
+        if WHOLE in wanted.tensors and ours.tensors:  # a head that runs only in training comes after the main one
+            ours = Answer(next(iter(ours.tensors.values())), call, padding)
+        return objective.loss(objective.read(ours), objective.read(wanted), in_own_units=True)

@@ -52,6 +52,9 @@ class PruningCallback(Callback):
         runtime: How speedup is timed: eager, cuda_graph, compile, onnxruntime or a function.
         dimensions: What may be cut: all, or a list out of channels, heads, blocks and resolution.
         recover: Steps of label-free distillation after each refit. By default none: training follows.
+        task: What the outputs mean: classification, segmentation, detection, tokens, embedding or regression.
+            Also a dict of those by output name, or a loss function. By default it is inferred.
+        effort: How much work a refit may take: quick, normal or thorough.
         start_epoch: The epoch at whose start pruning begins.
         end_epoch: The epoch from whose start the target holds.
         start_step: As start_epoch, in optimizer steps.
@@ -85,6 +88,8 @@ class PruningCallback(Callback):
         runtime: Callable[..., float] | str = "eager",
         dimensions: list[str] | str | None = None,
         recover: int | None = None,
+        task: Callable[..., Tensor] | dict[Any, Any] | str | None = None,
+        effort: str = "normal",
         start_epoch: int | None = None,
         end_epoch: int | None = None,
         start_step: int | None = None,

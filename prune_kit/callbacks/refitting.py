@@ -20,9 +20,8 @@ from prune_kit.model.copying import map_tensors, plain_copy
 from prune_kit.model.example import Example
 from prune_kit.model.modes import enter_training, full_precision
 from prune_kit.model.nested import Array, instances_in, parts_of
-from prune_kit.recovery.batches import MOST_BYTES_ON_DEVICE
 
-WANTED_SAMPLES = 2048
+WANTED_SAMPLES, MOST_BYTES = 2048, 2**30  # the batches wait on the device, beside the training
 TRAINED = 0.5  # of the loss with mismatched targets
 # Over the likeness of random filters. Random networks measured up to 1.06, and pretrained ones around 3 to 5.
 LEARNT = 1.1
@@ -64,7 +63,7 @@ def _samples(trainer: Trainer, batch: Any) -> Array | list[Array]:
 def batches_to_refit_on(trainer: Trainer, batch: Any) -> int:
     if not (count := len(_samples(trainer, batch))):
         return 1
-    fitting = MOST_BYTES_ON_DEVICE // max(sum(array.nbytes for array in instances_in(batch, Array)), 1)
+    fitting = MOST_BYTES // max(sum(array.nbytes for array in instances_in(batch, Array)), 1)
     return max(int(min(math.ceil(WANTED_SAMPLES / count), fitting, trainer.num_training_batches)), 1)
 
 

@@ -31,8 +31,8 @@ from prune_kit.engine import Engine
 from prune_kit.importance.penalty import group_lasso
 from prune_kit.model.errors import first_line
 from prune_kit.model.naming import named_tensors
-from prune_kit.planning.advice import describe_drift
 from prune_kit.surgery.equivalence import ShrinkError
+from prune_kit.tasks.drift import describe_drift, describe_tasks
 
 
 class Run:
@@ -52,7 +52,8 @@ class Run:
         self.engine = self._build_engine(saved.get("pruner"), record)
         self._twins = Twins(self.module, {name: of for name, of in usage.twins.items() if name not in record.moving})
         self._first_step, self._scored_in = trainer.global_step, -1
-        self._distillation = Distillation(self.module, usage.receiver) if settings.distill and settings.cuts else None
+        distills = settings.distill and settings.cuts
+        self._distillation = Distillation(self.module, usage.receiver, settings.options.task) if distills else None
         if self._distillation and "teacher" in saved:
             self._distillation.make_teacher(self.dense_copy(), saved["teacher"])
         elif self._distillation and self.engine.progress == 1:
@@ -173,8 +174,8 @@ class Run:
             recompile_if_hooked(engine.applied)
             self.ranks.rewrap()
         if count:
-            drift = f" {describe_drift(engine.drift)}" if engine.drift else ""
-            rank_zero_info(f"Pruned {progress:.0%} of the way, and refitted.{drift}")
+            drift = [*describe_tasks(engine.drift), describe_drift(engine.drift)] if engine.drift else []
+            rank_zero_info(" ".join([f"Pruned {progress:.0%} of the way, and refitted.", *drift]))
             self.ranks.share_weights(engine.model)
         self._scored_in = self.trainer.current_epoch
         if settings.rewind_epoch is not None and engine.has_snapshot:

@@ -199,7 +199,7 @@ _VERBS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "inspect": (inspect, _LIMITS),
     "sensitivity": (sensitivity, ("criterion", "ignore")),
     "prune": (prune, tuple(signature(Options).parameters)),
-    "search": (search, (*_LIMITS, "criterion", "runtime", "recover")),
+    "search": (search, (*_LIMITS, "criterion", "runtime", "recover", "task", "effort")),
     "export": (export, ()),
     "report": (report, ()),
 }

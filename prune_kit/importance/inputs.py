@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from prune_kit.calibration.batches import Batches
 from prune_kit.importance.taylor import TaylorSums
-from prune_kit.recovery.batches import Batches
 
 
 @dataclass(frozen=True)

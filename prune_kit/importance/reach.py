@@ -7,14 +7,15 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
+from prune_kit.calibration.batches import Batches
+from prune_kit.calibration.budget import GRADIENTS
+from prune_kit.calibration.layer_calls import LayerCall, LayerWatcher
 from prune_kit.model.layers import Layer
-from prune_kit.recovery.batches import FEW_SAMPLES, Batches
-from prune_kit.recovery.drift import comparable, random_direction
-from prune_kit.recovery.layer_calls import LayerCall, LayerWatcher
-from prune_kit.recovery.reading import samples_in
+from prune_kit.model.samples import samples_in
 
-PROBE_SAMPLES, DIRECTIONS = 128, 2
+DIRECTIONS = 2
 Change = tuple[int, Tensor, Tensor]  # a number that it goes by, and what it adds to a layer's weight and to its outputs
 
 
@@ -47,7 +48,8 @@ def output_losses(batches: Batches, changes: Mapping[Layer, Sequence[Change]]) -
 
 def _gradients(batches: Batches, layers: Collection[Layer]) -> Iterator[tuple[int, list[tuple[LayerCall, Tensor]]]]:
     """For each batch and each random direction of the outputs, the gradient at each run of a layer."""
-    watcher, generator = LayerWatcher(batches.reference, layers), torch.Generator().manual_seed(0)
+    watcher, objective, budget = LayerWatcher(batches.reference, layers), batches.objective, batches.budget
+    generator = torch.Generator(batches.device if batches.device.type == "cuda" else "cpu").manual_seed(0)
     calls: list[LayerCall] = []
 
     def watch(call: LayerCall) -> Tensor:
@@ -57,16 +59,21 @@ def _gradients(batches: Batches, layers: Collection[Layer]) -> Iterator[tuple[in
         )
         return output.clone()  # the forward may go on in place
 
-    for probe in batches.probes(FEW_SAMPLES if batches.is_slow else PROBE_SAMPLES, max(1, batches.batch_size // 6)):
+    # This keeps every layer's input and output in float32, so the batches are smaller.
+    probes = batches.some(batches.judging, budget.samples(GRADIENTS), max(budget.batch_size // 4, 1))
+    for probe in tqdm(probes, "Following errors", unit="batch", leave=False, delay=2, disable=None):
         calls.clear()
-        output = watcher.run(probe, watch, gradients=True)
-        with torch.enable_grad():
-            pairs = [pair for pair in comparable(batches, output, output) if pair[0].requires_grad]
-        for _ in range(DIRECTIONS if pairs and calls else 0):
-            directions = [random_direction(wanted.detach(), generator) for _, wanted in pairs]
-            sources = [call.output for call in calls]
+        reading = watcher.run(objective.observed(probe), watch, gradients=True)
+        for _ in range(DIRECTIONS if calls else 0):
+            with torch.enable_grad():
+                if (effect := objective.probe(reading, generator)) is None:
+                    break
+                effect = effect * samples_in(probe) ** 0.5  # the loss is a mean, and each sample should count alike
             try:
-                found = torch.autograd.grad([ours for ours, _ in pairs], sources, directions, True, allow_unused=True)
+                found = torch.autograd.grad(effect, [call.output for call in calls], None, True, allow_unused=True)
+            except torch.OutOfMemoryError:
+                raise
             except RuntimeError:  # a forward that was written for inference alone
                 return
             yield samples_in(probe), [pair for pair in zip(calls, found) if pair[1] is not None]
+        del reading

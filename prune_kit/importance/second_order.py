@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from prune_kit.calibration.batches import Batches
+from prune_kit.calibration.budget import GRAMS
+from prune_kit.calibration.gram import has_gram, most_precise
+from prune_kit.calibration.layer_calls import LayerCall, LayerWatcher
+from prune_kit.calibration.moments import input_grams
 from prune_kit.graph.groups import FIXED, Graph, Group
 from prune_kit.importance.elimination import eliminate
 from prune_kit.importance.reach import output_losses, output_sensitivities
 from prune_kit.model.layers import Layer, folded
 from prune_kit.model.modes import full_precision
 from prune_kit.model.naming import named_tensors
-from prune_kit.recovery.batches import Batches
-from prune_kit.recovery.gram import has_gram, most_precise
-from prune_kit.recovery.layer_calls import LayerCall, LayerWatcher
-from prune_kit.recovery.moments import input_grams
 
 PROBE_SHARE = 0.35
 # Calibration data never shows all that a model knows, so each input is given this much of the mean energy besides.
@@ -45,7 +46,7 @@ def _weight_losses(batches: Batches, layers: Sequence[Layer]) -> list[Tensor]:
             energy[use.weight] = energy.get(use.weight, 0) + patches.square().sum(2)
 
     tap = LayerWatcher(batches.reference, layers)
-    for call in batches.fitted:
+    for call in batches.some(batches.fitted, batches.budget.samples(GRAMS)):
         tap.run(call, record)
     tensors, losses = folded(named_tensors(batches.reference), layers), []
     for layer in layers:
@@ -102,29 +103,41 @@ def unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray:
 
 
 def _unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray:
-    readers, axes = defaultdict(list), {(axis.tensor, axis.axis): axis for axis in graph.axes}
-    for consumer in _consumers(batches, graph):
-        for index in graph.positions_per_unit(axes[consumer.layer.weight, consumer.layer.input_axis]):
-            readers[index].append(consumer)
-
     losses, predicted, changes = np.zeros(len(keep)), {}, defaultdict(list)
-    for index in tqdm(readers, desc="Scoring", unit="group", leave=False, delay=2, disable=None):
+    bar = tqdm(
+        _read_groups(batches, graph), "Scoring", len(graph.groups), unit="group", leave=False, delay=2, disable=None
+    )
+    for index, readers in bar:
         units = _kept_units(graph.groups[index], keep)
-        blocks = [(reader.inverse, reader.scaled, reader.columns(graph, units)) for reader in readers[index]]
+        blocks = [(reader.inverse, reader.scaled, reader.columns(graph, units)) for reader in readers]
         order, local = eliminate(blocks, len(units))
         losses[units[order]] = np.maximum.accumulate(local) * (1 + 1e-6 * np.arange(len(units))) + 1e-30
         count = max(1, int(len(units) * PROBE_SHARE))
         predicted[index] = max(local[:count].sum(), 1e-30)
-        for reader in readers[index]:
+        for reader in readers:
             columns = reader.columns(graph, np.sort(units[order[:count]])).flatten()
             changes[reader.layer].append((index, *reader.change_without(columns)))
 
     # Errors in some layers fade on their way to the output and others add up, so measure how much for each group.
     measured = output_losses(batches, changes)
     gains = {index: loss / predicted[index] for index, loss in measured.items() if 0 < loss < math.inf}
-    for index in readers if gains else ():
+    for index in predicted if gains else ():
         losses[graph.groups[index].units] *= gains.get(index, median(gains.values()))
     return losses
+
+
+def _read_groups(batches: Batches, graph: Graph) -> Iterator[tuple[int, list[Consumer]]]:
+    """Each group with the layers that read it, as soon as they are ready, so that few are in memory at a time."""
+    axes = {(axis.tensor, axis.axis): axis for axis in graph.axes}
+    layers = [layer for layer in map(graph.layer, graph.weights) if (layer.weight, layer.input_axis) in graph.units_on]
+    read = {layer: list(graph.positions_per_unit(axes[layer.weight, layer.input_axis])) for layer in layers}
+    missing, ready = Counter(index for indices in read.values() for index in indices), defaultdict(list)
+    for consumer in _consumers(batches, graph, layers):
+        for index in read[consumer.layer]:
+            ready[index].append(consumer)
+            if len(ready[index]) == missing[index]:
+                yield index, ready.pop(index)
+    yield from ready.items()  # some of their readers have no Gram matrix
 
 
 def _plain_channels(graph: Graph) -> np.ndarray:
@@ -136,8 +149,7 @@ def _plain_channels(graph: Graph) -> np.ndarray:
     return plain
 
 
-def _consumers(batches: Batches, graph: Graph) -> Iterator[Consumer]:
-    layers = [layer for layer in map(graph.layer, graph.weights) if (layer.weight, layer.input_axis) in graph.units_on]
+def _consumers(batches: Batches, graph: Graph, layers: Sequence[Layer]) -> Iterator[Consumer]:
     tensors, precise = folded(named_tensors(batches.reference), layers), most_precise(batches.device)
     sensitivities = output_sensitivities(batches, list(filter(has_gram, layers)))
     plain = _plain_channels(graph)

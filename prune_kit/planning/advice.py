@@ -6,24 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from prune_kit.options import DIMENSIONS, Options
+from prune_kit.tasks.drift import describe_drift
 
-LOW_AGREEMENT, LARGE_ERROR = 0.8, 0.3
 NEEDS_TRAINING = "The cut had no calibration data, so nothing made up for it: the result needs training before use."
+UNJUDGED = (
+    "Nothing can be said of what the cut cost, since the model has no float output to compare with the dense one's. "
+    "Score the result before use, or have the model return its logits."
+)
 
 
-def describe_drift(drift: Mapping[str, Any]) -> str:
-    where = f"{drift['samples']} {'held-out' if drift['held_out'] else 'calibration'} sample"
-    where += "s" * (drift["samples"] != 1)
-    moved = f"the outputs moved by {drift['relative_error']:.1%} of their spread"
-    if drift["agreement"] is None:
-        return f"On {where}, {moved}."
-    return f"On {where}, {drift['agreement']:.1%} keep the dense model's top class, and {moved}."
-
-
-def drift_warning(drift: Mapping[str, Any], options: Options) -> str | None:
-    if drift["relative_error"] <= LARGE_ERROR if drift["agreement"] is None else drift["agreement"] >= LOW_AGREEMENT:
+def drift_warning(drift: Mapping[str, Any] | None, options: Options) -> str | None:
+    """For the drift of a calibrated cut."""
+    if drift is None:
+        return UNJUDGED
+    if not any(output["is_poor"] for output in drift["outputs"]):
         return None
-    remedies = ["a milder target", "more calibration data", "more steps for `recover`"]
+    remedies = ["a milder target", "more calibration data"]
+    remedies += ["effort='thorough'"] if options.recover is None else ["more steps for `recover`"]
     if options.granularity == "channel" and options.dimensions != DIMENSIONS:
         remedies.insert(0, "dimensions='all'")
     return (

@@ -14,11 +14,11 @@ from prune_kit.graph.tracer import trace
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.model.naming import Pattern, tensors_matching
+from prune_kit.model.samples import rows_of
 from prune_kit.planning.blocks import Branch, find_branches
 from prune_kit.planning.channel_analysis import ChannelAnalysis, analyse
 from prune_kit.planning.resolution import Size, find_sizes
 from prune_kit.planning.tokens import find_first_token_modules
-from prune_kit.recovery.batches import rows_of
 from prune_kit.surgery.plan import Plan
 
 

@@ -103,7 +103,8 @@ class MixedPruning(Strategy):
                 return result
         self.select(progress, criterion, inputs)
         masks = list(zip(self.masked, self.masks(repair.batches.device)))
-        return repair(Cut(masks, self.live_plan(), self.dimensions.removal(self._now)))
+        narrowing = self._widths.plan() if self._widths else Plan()
+        return repair(Cut(masks, self.live_plan(), self.dimensions.removal(self._now), narrowing))
 
     def _choose(self, choice: Choice | None, speedup: float | None) -> None:
         self._choice, self._speedup = choice, speedup

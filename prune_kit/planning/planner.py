@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,22 +13,20 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from prune_kit.importance.branches import rank_branches
 from prune_kit.importance.criteria import Criterion
 from prune_kit.importance.inputs import ScoringInputs
-from prune_kit.model.copying import scratch_copy
 from prune_kit.model.naming import is_within, named_tensors
-from prune_kit.planning.blocks import zero_branches
 from prune_kit.planning.choices import Choice, Dimensions
 from prune_kit.planning.prices import Prices
 from prune_kit.planning.ranking import Ranking
-from prune_kit.recovery.drift import Judge
 from prune_kit.recovery.repair import Cut, Repair, Repaired
 from prune_kit.surgery.masks import ChannelMasks
+from prune_kit.surgery.plan import Plan
+from prune_kit.surgery.slicing import slicing
 
-RANKING_MACS, FEWEST_RANKED, MOST_RANKED = 2e11, 16, 512  # for one pass over the samples that rank the branches
 LARGER_SIZES = (1, 2, 4)  # steps up from the size that is enough alone
-# Cuts recover unequally, so the best few are trained briefly before one is chosen.
-FINALISTS, FINALIST_LOSS, TRIAL_SHARE = 3, 2.5, 0.1
+FINALIST_LOSS = 2.5  # times the best cut's. Cuts recover unequally, but not by more than that.
 HOPELESS = 1.25  # widths are not timed if even a hopeful guess at them loses this much more than the best so far
 
 
@@ -63,18 +60,18 @@ class Planner:
                 if all(choice != earlier for earlier, _ in self.compared):
                     finalists.append(self._candidate(choice))
                     self.compared.append((choice, _loss(finalists[-1])))
-                    finalists = _shortlist(finalists, resized)
+                    finalists = _shortlist(finalists, resized, self._batches.budget.finalists)
                     progress.update()
-        trial = int(TRIAL_SHARE * repair.steps) if len(finalists) > 1 else 0
-        tried = ((Candidate(choice, repair.recovered(start, trial, tune=False)), start) for choice, start in finalists)
-        best, start = min(tried, key=lambda pair: _loss(pair[0]))
+        finalists[:] = (Candidate(choice, repair.refitted(start)) for choice, start in finalists)
+        choice, start = min(finalists, key=self._loss_after_a_trial) if len(finalists) > 1 else finalists[0]
         finalists.clear()
-        if recover and self._batches.is_slow and not best.choice.size:  # no fit undoes a resize
-            start = repair.refitted(start.cut)
-        return min(Candidate(best.choice, repair.recovered(start, repair.steps)), best, key=_loss) if recover else best
+        return Candidate(choice, repair.recovered(start) if recover else start)
+
+    def _loss_after_a_trial(self, candidate: Candidate) -> float:
+        return self._repair.recovered(candidate.repaired, briefly=True).loss
 
     def _candidate(self, choice: Choice) -> Candidate:
-        return Candidate(choice, self._repair.refitted(self.cut(choice), quickly=self._batches.is_slow))
+        return Candidate(choice, self._repair.compensated(self.cut(choice)))
 
     @cached_property
     def _free(self) -> Choice:
@@ -164,27 +161,7 @@ class Planner:
         return [max(0 if is_within(branch.name, idle) else each[branch.kind], 1e-4) for branch in branches]
 
     def _rank_branches(self) -> Iterator[int]:
-        """Next is the branch that adds the least loss for what it saves, given those that have gone."""
-        batches, branches = self._batches, self._dimensions.branches
-        # Nothing is fitted here, so the larger part of the data can judge.
-        samples = min(batches.affordable(RANKING_MACS, FEWEST_RANKED), MOST_RANKED)
-        judge = Judge(batches, batches.brief.limited(samples).fitted, tf32=True)
-        model, gone, loss = scratch_copy(batches.reference), 0, 0.0
-        tensors = named_tensors(model)
-        # Removing one seldom makes another cheaper, so only the head of the queue needs measuring again.
-        queue = [(-math.inf, index, -1, 0.0) for index in range(len(branches))]
-        while queue:
-            _, index, measured_at, after = heapq.heappop(queue)
-            before = {name: tensors[name].clone() for name in branches[index].tensors}
-            zero_branches(tensors, [branches[index]])
-            if measured_at == gone:
-                gone, loss = gone + 1, after
-                yield index
-                continue
-            after = drift.loss if (drift := judge(model)) else 0.0
-            heapq.heappush(queue, ((after - loss) / self._savings[index], index, gone, after))
-            for name, values in before.items():
-                tensors[name].copy_(values)
+        yield from rank_branches(self._batches, [branch.tensors for branch in self._dimensions.branches], self._savings)
 
     @cached_property
     def _ranked_units(self) -> tuple[np.ndarray, np.ndarray]:
@@ -207,20 +184,20 @@ class Planner:
             for index in choice.branches
             for name in dimensions.branches[index].tensors
         ]
+        narrowing = Plan()
         if dimensions.widths and (keep := self.keep(choice)) is not None:
+            narrowing = slicing(dimensions.widths.graph, keep, self._batches.reference)
             layout = ChannelMasks(dimensions.widths.graph)
             masks += zip(layout.names, layout.views(layout.flat(keep).to(device)))
-        return Cut(masks, dimensions.resizing(choice), dimensions.removal(choice))
+        return Cut(masks, dimensions.resizing(choice), dimensions.removal(choice), narrowing)
 
 
 def _loss(candidate: Candidate) -> float:
     return candidate.repaired.loss
 
 
-def _shortlist(candidates: list[Candidate], resized: Choice | None) -> list[Candidate]:
+def _shortlist(candidates: list[Candidate], resized: Choice | None, count: int) -> list[Candidate]:
     """The resize alone always stays, as what any other cut has to beat."""
     ranked = sorted(candidates, key=_loss)
     limit = FINALIST_LOSS * _loss(ranked[0])
-    return [
-        one for place, one in enumerate(ranked) if (place < FINALISTS and _loss(one) <= limit) or one.choice == resized
-    ]
+    return [one for place, one in enumerate(ranked) if (place < count and _loss(one) <= limit) or one.choice == resized]

@@ -20,11 +20,11 @@ from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example, training_calls
 from prune_kit.model.naming import is_within, named_modules, named_tensors, plain_name
 from prune_kit.model.nested import tensors_in
-from prune_kit.recovery.augmentation import MOST_COLOURS
 from prune_kit.surgery.edits import Resample, Resize, SetAttribute
 from prune_kit.surgery.equivalence import training_shapes
 from prune_kit.surgery.modules import ResizeInput
 from prune_kit.surgery.plan import Plan
+from prune_kit.tasks.augmentation import MOST_COLOURS
 
 Size = tuple[int, int]
 SMALLEST_SIDE, SMALLEST_SHARE = 6, 0.25

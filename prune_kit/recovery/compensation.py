@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from prune_kit.calibration.batches import Batches
+from prune_kit.calibration.gram import Gram
+from prune_kit.calibration.moments import input_grams
 from prune_kit.model.layers import Layer
-from prune_kit.recovery.batches import Batches
 from prune_kit.recovery.folding import Folding
-from prune_kit.recovery.gram import Gram
-from prune_kit.recovery.moments import input_grams
 from prune_kit.recovery.unknowns import Unknowns, free_entries
 
 
@@ -22,7 +22,7 @@ def compensate(
     folding = Folding(batches.reference, pruned, layers, masks)
     dense, tensors = folding.dense, folding.pruned
     free = free_entries(layers, folding.masks, tensors)
-    tape = folding.tape(batches.fitted[0]) if folding.normed else batches.tape
+    tape = folding.tape(batches.first) if folding.normed else batches.tape
     cut = [layer for layer in layers if layer.weight in free and _loses_inputs(layer.outputs_first(free[layer.weight]))]
     for layer, moments in input_grams(batches, cut):
         unknowns = Unknowns(layer, free[layer.weight], tensors, tape)
@@ -31,9 +31,8 @@ def compensate(
         if unknowns.channels is not None:
             columns = torch.cat([columns[:-1].view(lost.shape[1], -1)[unknowns.channels].flatten(), columns[-1:]])
         lost = lost.flatten(1).unflatten(0, (layer.groups, -1))
-        gram, across = Gram(), moments.inputs[:, :, columns]
-        gram.rows, gram.inputs, gram.targets = moments.rows, across[:, columns], lost @ across[:, :-1]
-        unknowns.fit(gram)
+        across = moments.inputs[:, :, columns]
+        unknowns.fit(Gram.of(moments.rows, across[:, columns], lost @ across[:, :-1]))
     folding.unfold()
 
 

@@ -1,101 +1,115 @@
-"""A short training of the pruned model to give the dense model's outputs. It needs no labels."""
+"""Trains the pruned model to give the dense model's outputs. It needs no labels."""
 
 from __future__ import annotations
 
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
+from prune_kit.calibration.batches import Batches
+from prune_kit.calibration.judge import Judge
+from prune_kit.calibration.stream import training_stream
 from prune_kit.model.errors import first_line
+from prune_kit.model.example import Example
 from prune_kit.model.modes import sandbox
-from prune_kit.model.naming import is_within, named_tensors
+from prune_kit.model.naming import named_tensors
+from prune_kit.model.samples import mapped
 from prune_kit.ops.masking import MaskApplier
-from prune_kit.recovery.augmentation import augmented
-from prune_kit.recovery.batches import Batches
-from prune_kit.recovery.budget import batch_size
-from prune_kit.recovery.drift import Judge, comparable, squared_error
-from prune_kit.recovery.features import paired_features, with_features
-from prune_kit.recovery.head import starved_head
-from prune_kit.recovery.reading import mapped
-from prune_kit.surgery.plan import Plan
+from prune_kit.recovery.captured import CapturedStep
+from prune_kit.recovery.features import Features
+from prune_kit.recovery.teacher import Teacher
+from prune_kit.tasks.augmentation import augmented, has_pictures
 
-# Each tensor's rate, over its RMS. A large pretrained model forgets at more than the lowest, and a small one hardly
-# moves there, so short trials climb from it for as long as that helps. Matching features allows one rung more.
-LOWEST_RATE, RUNG, RUNGS = 0.0003, 3.0, 5
-TRIAL_SHARE, FEWEST_TRIAL_STEPS, TRIAL_NOISE = 0.1, 5, 1.02
-TRIAL_BOOST = 2.0  # a short run bears a higher rate than a long one
-WARM_UP, CHECKS, FEATURE_WEIGHT = 0.05, 5, 5.0
-HASTE = 10.0
-SHARES_KEPT = (0.7, 0.4)  # of what the training has changed
+# Each tensor's learning rate, over its RMS, where layers have 1,024 inputs. Adam moves a layer's output by the root of
+# that number, so the rate falls with it. Short trials then go up or down by a factor, for as long as that helps.
+FIRST_RATE, RATE_FACTOR, MOST_TRIALS = 0.002, 3.0, 4
+TRIAL_FRACTION, SHORTEST_TRIAL = 0.05, 25  # in a shorter one, the noise of Adam's first steps hides all else
+LONG_RUN_RATE = 0.5  # times the best trial's, since a short run bears a higher rate than a long one
+LEAST_GAIN = 0.98  # if no trial brings the held-out loss under this fraction, a long run is not worth its time
+WARM_UP, CHECKS = 0.05, 5
+FAST_FACTOR = 10.0
+FRACTIONS_KEPT = (0.7, 0.4)  # of what the training has changed
+
+
+def trial_length(steps: int) -> int:
+    """0 if the trials would take over half as long as the training."""
+    return max(int(TRIAL_FRACTION * steps), SHORTEST_TRIAL) if steps >= 2 * MOST_TRIALS * SHORTEST_TRIAL else 0
 
 
 class Distillation:
     """Trains `student` in place, in eval mode, and leaves it in the state that was best on the held-out batches.
 
-    The `hasty` tensors have much to unlearn, and get a higher rate.
+    `masks` hold its zeros. `fast_tensors` train at ten times the learning rate, because a resize changes their inputs.
     """
 
     def __init__(
         self,
         batches: Batches,
+        judge: Judge,
         student: nn.Module,
+        features: Features,
         masks: Sequence[tuple[str, Tensor]],
         frozen: Collection[str],
-        hasty: Collection[str],
-        judge: Judge,
+        fast_tensors: Collection[str],
     ) -> None:
         self._batches, self._student, self._judge = batches, student, judge
-        tensors, frozen = named_tensors(student), {*frozen, *starved_head(batches)}
-        still = {id(tensor) for name, tensor in tensors.items() if name in frozen or is_within(name, batches.outside)}
+        tensors = named_tensors(student)
+        still, fast = ({id(tensors[name]) for name in names if name in tensors} for names in (frozen, fast_tensors))
         self._weights = [one for one in student.parameters() if one.is_floating_point() and id(one) not in still]
-        fast = {id(tensors[name]) for name in hasty if name in tensors}
-        self._factors = [HASTE if id(one) in fast else 1.0 for one in self._weights]
+        matrices = [one for one in self._weights if one.ndim > 1]
+        inputs = sum(one.numel() for one in matrices) / max(sum(map(len, matrices)), 1)
+        self._first_rate = FIRST_RATE * (1024 / max(inputs, 1)) ** 0.5
+        self._factors = [FAST_FACTOR if id(one) in fast else 1.0 for one in self._weights]
         masked = [(tensors[name], mask) for name, mask in masks if name in tensors]
         self._zero = MaskApplier(*zip(*masked)) if masked else lambda: None
+        self._teacher, self._stream = Teacher(batches, features), training_stream(batches)
+        self._generator = torch.Generator().manual_seed(0)
+        self._channels_last = batches.device.type == "cuda" and _takes_channels_last(batches, student)
         self._start = self._best = self._state()
         self._lowest = math.inf
 
     def run(self, steps: int, *, tune: bool) -> None:
-        if not (self._batches.held_out and self._weights and 0 < self._judged() < math.inf):
-            return
-        self._features = paired_features(self._batches, self._student)
-        rates = [LOWEST_RATE * RUNG**rung for rung in range(bool(self._features), RUNGS)]
+        """Also after Ctrl-C, the student is left in its best state."""
         try:
-            if tune:
-                self._train(steps, self._best_rate(rates, int(TRIAL_SHARE * steps)), CHECKS)
-            else:
-                self._train(steps, rates[0], 1)
-            self._step_back()
-        except RuntimeError as error:  # a forward that was written for inference alone, or no room for a backward
+            if self._weights and 0 < self._judged() < math.inf:
+                self._run(steps, trial_length(steps) if tune else 0)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # a forward that was written for inference alone
             warnings.warn(f"The recovery stopped early; recover=0 leaves it out. {first_line(error)}", stacklevel=1)
-        self._restore(self._best)
-        self._student.requires_grad_(False).zero_grad()
+        finally:
+            self._restore(self._best)
+            self._student.requires_grad_(False).zero_grad()
 
-    def _best_rate(self, rates: list[float], steps: int) -> float:
-        if steps < FEWEST_TRIAL_STEPS:
-            return rates[0]
-        best, lowest = rates[0] / RUNG, self._lowest
-        for rate in rates:
-            loss = self._train(steps, TRIAL_BOOST * rate, 1)
-            if not loss < TRIAL_NOISE * lowest:
-                break
-            if loss < lowest or rate == rates[0]:
-                best, lowest = rate, min(loss, lowest)
-        return best
-
-    def _step_back(self) -> None:
-        """Part of the way back to the start, a model has often forgotten less of what the data does not show."""
+    def _run(self, steps: int, trial_steps: int) -> None:
+        rate, first = LONG_RUN_RATE * self._first_rate, self._lowest
+        if trial_steps:
+            rate = LONG_RUN_RATE * self._best_rate(trial_steps)
+            if self._lowest > LEAST_GAIN * first:
+                return
+        self._train(self._best, steps, rate, CHECKS if steps >= CHECKS * SHORTEST_TRIAL else 1)
+        # Part of the way back to the start, a model has often forgotten less of what the data does not show.
         trained = self._state()
-        for share in SHARES_KEPT:
-            self._restore([start.lerp(end, share) for start, end in zip(self._start, trained)])
+        for fraction in FRACTIONS_KEPT:
+            self._restore([start.lerp(end, fraction) for start, end in zip(self._start, trained)])
             self._judged()
+
+    def _best_rate(self, steps: int) -> float:
+        losses: dict[int, float] = {}
+        rung = 0
+        for _ in range(MOST_TRIALS):
+            losses[rung] = self._train(self._start, steps, self._first_rate * RATE_FACTOR**rung, 1)
+            best = min(losses, key=losses.__getitem__)
+            if not (untried := [other for other in (best + 1, best - 1) if other not in losses]):
+                break
+            rung = untried[0]
+        return self._first_rate * RATE_FACTOR**best
 
     def _state(self) -> list[Tensor]:
         return [weight.detach().clone() for weight in self._weights]
@@ -105,77 +119,66 @@ class Distillation:
             weight.detach().copy_(values)
 
     def _judged(self) -> float:
-        loss = drift.loss if (drift := self._judge(self._student)) else math.inf
-        if loss < self._lowest:
+        if (loss := self._judge.loss(self._student)) < self._lowest:
             self._best, self._lowest = self._state(), loss
         return loss
 
-    def _train(self, steps: int, rate: float, checks: int) -> float:
-        """From the starting weights. Returns the held-out loss at the end."""
-        self._restore(self._start)
-        generator, optimizer = torch.Generator().manual_seed(0), _optimizer(self._weights, rate, self._factors)
-        warm, judged = max(1.0, WARM_UP * steps), math.inf
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / warm, 1 - step / steps))
+    def _train(self, start: list[Tensor], steps: int, rate: float, checks: int) -> float:
+        """Returns the held-out loss at the end."""
+        self._restore(start)
+        optimizer, set_rate = _optimizer(self._weights, self._factors)
         for weight in self._weights:
             weight.requires_grad_(True)
-        for step in tqdm(range(steps), desc="Recovering", unit="step", leave=False, delay=2, disable=None):
-            if not (loss := self._loss(generator)).requires_grad:
-                break
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-            self._zero()
-            if (step + 1) * checks // steps > step * checks // steps:
-                judged = self._judged()
-        return judged
 
-    def _loss(self, generator: torch.Generator) -> Tensor:
-        batches, device = self._batches, self._batches.device
-        call = mapped(batches.draw(batch_size(batches), generator), lambda one: augmented(one.to(device), generator))
-        mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        # Inside another autocast block, the cache would hold on to the first step's weights.
-        with sandbox(device), torch.autocast(device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
-            wanted, wanted_features = with_features(batches.reference, call, self._features)
-            with torch.enable_grad():
-                output, features = with_features(self._student, call, self._features)
-                terms = [squared_error(*pair) for pair in comparable(batches, output, wanted)]
-                for name, theirs in wanted_features.items():
-                    error = _SquaredDistance.apply(features.pop(name), theirs)
-                    terms.append(FEATURE_WEIGHT / len(wanted_features) * error / theirs.var().float().clamp_min(1e-12))
-                return torch.stack(terms).sum()
+        def update(call: Example, number: int | None) -> None:
+            if (loss := self._teacher.loss(self._student, call, number)) is not None:
+                loss.backward()
+                torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
 
+        learn, losses = CapturedStep(update, self._batches.device), [math.inf]
+        bar = tqdm(islice(self._stream, steps), "Recovering", steps, unit="step", leave=False, delay=2, disable=None)
+        with sandbox(self._batches.device), bar:
+            for step, (number, call) in enumerate(bar):
+                set_rate(rate * min((step + 1) / max(1.0, WARM_UP * steps), 1 - step / steps))
+                learn(*self._view(call, number))
+                self._zero()
+                if (step + 1) * checks // steps > step * checks // steps:
+                    losses.append(self._judged())
+                    if len(losses) > 3 and losses[-3] < losses[-2] < losses[-1]:  # it is learning the data by heart
+                        break
+        return losses[-1]
 
-class _SquaredDistance(torch.autograd.Function):
-    """The mean squared error in the tensors' own precision. Autocast's keeps float32 copies of the largest tensors."""
-
-    @staticmethod
-    def forward(context: Any, ours: Tensor, theirs: Tensor) -> Tensor:
-        context.save_for_backward(errors := ours - theirs)
-        with torch.autocast(ours.device.type, enabled=False):
-            return torch.linalg.vector_norm(errors, dtype=torch.float32).square() / errors.numel()
-
-    @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
-        (errors,) = context.saved_tensors
-        return errors * (2 * slope / errors.numel()), None
+    def _view(self, call: Example, number: int | None) -> tuple[Example, int | None]:
+        call = mapped(call, lambda tensor: tensor.to(self._batches.device))
+        if has_pictures(call):
+            call, number = augmented(call, self._batches.objective.augmentation, self._generator), None
+        return _in_channels_last(call) if self._channels_last else call, number
 
 
-def image_readers(batches: Batches, resizing: Plan) -> list[str]:
-    """The tensors whose meaning a resize changes: the first layer's, and the tables of positions."""
-    if not resizing.edits:
-        return []
-    first = next((step.stored for step in batches.tape.steps if step.stored and step.name in ("conv2d", "linear")), [])
-    return [*first, *resizing.tensor_edits]
+def _in_channels_last(call: Example) -> Example:
+    return mapped(call, lambda one: one.contiguous(memory_format=torch.channels_last) if one.ndim == 4 else one)
 
 
-def _optimizer(weights: list[nn.Parameter], rate: float, factors: list[float]) -> Optimizer:
-    """Each tensor's rate follows its size. Rounding that to a power of 2 leaves few groups, so few launches."""
+def _takes_channels_last(batches: Batches, student: nn.Module) -> bool:
+    """Tensor cores run convs much faster in that layout, but a forward that calls `view` may refuse it."""
+    try:
+        for model in (batches.reference, student):
+            _in_channels_last(batches.first).run(model)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _optimizer(weights: list[nn.Parameter], factors: list[float]) -> tuple[torch.optim.Adam, Callable[[float], object]]:
+    """Adam, and a function that sets its rate. Each tensor's follows its size, in powers of 2 to leave few groups."""
     sizes = torch.stack([weight.detach().square().mean().sqrt() for weight in weights]).clamp_min(1e-3)
-    sizes *= sizes.new_tensor(factors)
     groups = defaultdict(list)
-    for weight, power in zip(weights, sizes.log2().round().tolist()):
-        groups[power].append(weight)
-    settings = [{"params": members, "lr": rate * 2**power} for power, members in groups.items()]
-    return torch.optim.Adam(settings, betas=(0.9, 0.99), fused=weights[0].is_cuda or None)
+    for weight, power in zip(weights, (sizes * sizes.new_tensor(factors)).log2().round().tolist()):
+        groups[2**power].append(weight)
+    # The rates are tensors, since a CUDA graph would fix a number at its first value.
+    scales, rates = sizes.new_tensor(list(groups)), sizes.new_zeros(len(groups))
+    settings = [{"params": members, "lr": rate} for members, rate in zip(groups.values(), rates)]
+    adam = torch.optim.Adam(settings, betas=(0.9, 0.99), fused=True, capturable=weights[0].is_cuda)
+    return adam, lambda rate: torch.mul(scales, rate, out=rates)

@@ -8,10 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from prune_kit.calibration.batches import Batches
+from prune_kit.calibration.budget import NORMS
+from prune_kit.calibration.gram import most_precise
 from prune_kit.compat.pytorch import BatchNorm
 from prune_kit.model.naming import is_within, named_modules
-from prune_kit.recovery.batches import Batches
-from prune_kit.recovery.gram import most_precise
 
 
 def update_norms(batches: Batches, model: nn.Module) -> None:
@@ -41,7 +42,7 @@ def update_norms(batches: Batches, model: nn.Module) -> None:
     with ExitStack() as hooks:
         for name, module in norms.items():
             hooks.enter_context(module.register_forward_pre_hook(partial(record, name)))
-        for call in batches.fitted + batches.held_out if norms else ():
+        for call in batches.some(batches.fitted + batches.held_out, batches.budget.samples(NORMS)) if norms else ():
             call.run(model)
 
     for name, (count, first, second) in moments.items():

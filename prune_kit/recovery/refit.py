@@ -9,17 +9,20 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from prune_kit.calibration.batches import Batches, blaming_the_batch
+from prune_kit.calibration.budget import REFIT
+from prune_kit.calibration.gram import Gram, with_ones
+from prune_kit.calibration.layer_calls import LayerCall
+from prune_kit.calibration.moments import is_worth_a_gram, thinned, thinning
 from prune_kit.graph.tape import SUMS
+from prune_kit.model.example import Example
 from prune_kit.model.layers import Layer
-from prune_kit.recovery.batches import Batches, blaming_the_batch
+from prune_kit.model.padding import Padding
+from prune_kit.model.samples import samples_in
 from prune_kit.recovery.folding import Folding
-from prune_kit.recovery.gram import Gram, with_ones
-from prune_kit.recovery.layer_calls import LayerCall
-from prune_kit.recovery.reading import samples_in
 from prune_kit.recovery.replay import DENSE, PRUNED, Replay
 from prune_kit.recovery.unknowns import Unknowns, free_entries, uses_of
 
-MOST_BYTES_HELD = 2**32  # of activations, for the two models together
 # Between a layer and the sum that it feeds, these keep each output a linear function of one channel.
 LINEAR_OPS = {"batch_norm", "mul", "dropout", "permute", "transpose", "contiguous", "view", "reshape"}
 SLOPE_DAMPING = 0.03
@@ -32,7 +35,7 @@ def refit(
 
     Each layer is fed by the pruned and refitted layers before it, so it also makes up for their errors.
     """
-    folding = Folding(dense, pruned, layers, masks)
+    folding, layers = Folding(dense, pruned, layers, masks), [one for one in layers if is_worth_a_gram(batches, one)]
     tensors, sweep = folding.pruned, _Sweep(batches, dense, folding)
     free, tape = free_entries(layers, folding.masks, tensors), sweep.replay(0).tape
     firsts = {layer: uses[0] for layer in layers if layer.weight in free and (uses := uses_of(tape, layer))}
@@ -41,8 +44,14 @@ def refit(
     held = np.maximum.accumulate(tape.live_bytes[[firsts[layer] for layer in reversed(order)]])[::-1]
     for layer, size in zip(tqdm(order, "Refitting", unit="layer", leave=False, delay=2, disable=None), held):
         unknowns, gram = Unknowns(layer, free[layer.weight], tensors, tape), Gram()
-        for replay in sweep.at(layer, gram, max(1, int(MOST_BYTES_HELD / max(2 * size, 1)))):
-            _add_errors(gram, replay, unknowns)
+        generator = torch.Generator().manual_seed(0)
+        for replay, batch in sweep.at(layer, gram, max(1, int(batches.budget.activation_bytes / max(2 * size, 1)))):
+            call, errors = _errors(replay, unknowns, Padding(batch, dense))
+            for patches in call.patches(unknowns.channels):
+                fraction = thinning(batches.budget, call, patches.shape[1], sweep.samples, samples_in(batch))
+                own, errors = errors.tensor_split([patches.shape[2]], 2)
+                patches, own = thinned(fraction, generator, patches, own)
+                gram.add(with_ones(patches), own)
         if gram.rows:
             unknowns.fit(gram)
     folding.unfold()
@@ -52,7 +61,8 @@ class _Sweep:
     """Batches go through the layers together, each op once. More join as the activations shrink and leave room."""
 
     def __init__(self, batches: Batches, dense: nn.Module, folding: Folding) -> None:
-        self._calls, self._dense = batches.fitted, dense
+        self._calls, self._dense = batches.some(batches.fitted, batches.budget.samples(REFIT)), dense
+        self.samples, self._rows = sum(map(samples_in, self._calls)), batches.budget.machine.rows_per_input
         self._tensors, self._tape = (folding.dense, folding.pruned), folding.tape
         self._replays: list[Replay] = []
 
@@ -64,35 +74,33 @@ class _Sweep:
             self._replays.append(Replay(tape, self._calls[batch], self._dense, self._tensors))
         return self._replays[batch]
 
-    def at(self, layer: Layer, gram: Gram, most_batches: int) -> Iterator[Replay]:
-        """Replays that stand just before a run of `layer`, until `gram` has enough."""
+    def at(self, layer: Layer, gram: Gram, most_batches: int) -> Iterator[tuple[Replay, Example]]:
+        """Replays that stand just before a run of `layer`, with their batch, until `gram` has enough."""
         samples = 0
         for batch, call in enumerate(self._calls[:most_batches]):
-            if gram.has_enough(samples) and batch >= len(self._replays):
+            if gram.has_enough(samples, self._rows) and batch >= len(self._replays):
                 return
             replay = self.replay(batch)
             steps = uses_of(replay.tape, layer)
             if not steps or steps[0] < replay.position:  # this batch takes another path
                 continue
             replay.run_to(steps[0])
-            if gram.has_enough(samples):
+            if gram.has_enough(samples, self._rows):
                 continue
             samples += samples_in(call)
             ahead = replay.fork() if len(steps) > 1 else replay  # its own run must see the refitted weight
             for step in steps:
                 ahead.run_to(step)
-                yield ahead
+                yield ahead, call
 
 
-def _add_errors(gram: Gram, replay: Replay, unknowns: Unknowns) -> None:
+def _errors(replay: Replay, unknowns: Unknowns, padding: Padding) -> tuple[LayerCall, Tensor]:
+    """The pruned layer's run, and how far each row of its output is from what it should be."""
     step = replay.tape.steps[replay.position]
     args, kwargs = replay.arguments(PRUNED, step)
-    call = LayerCall.of(unknowns.layer.weight, step.op, args, kwargs, step.op(*args, **kwargs))
-    errors, start = call.as_rows(replay.results(DENSE, step)[0] - call.output + _error_of_sum(replay, call)), 0
-    errors = errors if unknowns.channels is None else errors[:, unknowns.rows]
-    for patches in call.patches(unknowns.channels):
-        gram.add(with_ones(patches), errors[:, :, start : start + patches.shape[2]])
-        start += patches.shape[2]
+    call = LayerCall.of(unknowns.layer.weight, step.op, args, kwargs, step.op(*args, **kwargs), padding)
+    errors = call.as_rows(replay.results(DENSE, step)[0] - call.output + _error_of_sum(replay, call))
+    return call, errors if unknowns.channels is None else errors[:, unknowns.rows]
 
 
 def _error_of_sum(replay: Replay, call: LayerCall) -> Tensor | float:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from prune_kit.calibration.gram import Gram, has_gram
+from prune_kit.calibration.layer_calls import bias_argument, uses_as_stored, weight_argument
 from prune_kit.graph.tape import Stored, Tape
 from prune_kit.model.layers import Layer
-from prune_kit.recovery.gram import Gram, has_gram
-from prune_kit.recovery.layer_calls import bias_argument, uses_as_stored, weight_argument
 from prune_kit.recovery.solver import solve
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prune_kit.planning.advice import describe_drift
+from prune_kit.tasks.drift import describe_drift, describe_tasks
 
 
 def count(value: float, unit: str = "") -> str:
@@ -29,8 +29,18 @@ def reason(entry: Mapping[str, Any]) -> str:
     return f"{entry['reason']}. Remedy: {entry['remedy']}" if entry.get("remedy") else entry["reason"]
 
 
-def describe_cut(summary: Mapping[str, Any]) -> list[str]:
-    """What went besides widths, and what the cut cost, as sentences."""
+def describe_costs(summary: Mapping[str, Any]) -> str:
+    costs = [(name, costs_of(summary)[key]) for name, key in (("MACs", "macs"), ("parameters", "params"))]
+    kept = [
+        f"{cost['kept'] / cost['dense']:.0%} of {count(cost['dense'])} {name}" for name, cost in costs if cost["dense"]
+    ]
+    what = "channels" if summary["granularity"] == "channel" else "weights"
+    gone = f", and removed {summary['sparsity']:.0%} of the {what} that can go" if summary["sparsity"] else ""
+    return f"Kept {' and '.join(kept)}{gone}."
+
+
+def describe_cut(summary: Mapping[str, Any], *, trains_on: bool = True) -> list[str]:
+    """What went besides widths, and what the cut cost, as sentences. `trains_on` says that training may follow."""
     lines = []
     if (sizes := summary.get("resolution")) and sizes["kept"] != sizes["dense"]:
         lines.append(f"Images are resized inside the model, from {shape(sizes['dense'])} to {shape(sizes['kept'])}.")
@@ -47,7 +57,8 @@ def describe_cut(summary: Mapping[str, Any]) -> list[str]:
     if summary.get("speedup"):
         lines.append(f"It was measured at {summary['speedup']:.2f}× the dense model's speed.")
     if summary.get("drift"):
-        lines.append(f"{describe_drift(summary['drift'])} That is right after the cut, before any further training.")
+        when = " That is right after the cut, before any further training." * trains_on
+        lines += [*describe_tasks(summary["drift"]), describe_drift(summary["drift"]) + when]
     return lines
 
 

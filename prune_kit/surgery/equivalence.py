@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from prune_kit.compat.pytorch import Conv, tree_map_only
 from prune_kit.graph.groups import Graph
+from prune_kit.graph.picks import Picks
 from prune_kit.graph.tracer import plain_tensors
 from prune_kit.model.copying import device_of, scratch_copy
 from prune_kit.model.errors import first_line
@@ -116,13 +117,18 @@ def _compare(trial: nn.Module, plan: Plan, mask: Mask, example: Example, trainin
     _fill_zeros(named_tensors(trial))
     mask(named_tensors(trial))
     masked = scratch_copy(trial)  # a forward may change a model's state, so each runs once
-    expected, expected_training = _observe(masked, example, plan.idle), training_shapes(masked, training)
+    # Rounding reorders tied scores, so the shrunk model takes the rows that the masked one picks.
+    expected, expected_training = (
+        _observe(masked, example, plan.idle, picks := Picks()),
+        training_shapes(masked, training),
+    )
+    del masked
     modules, called = named_modules(trial), list[str]()
     for name in plan.removed:
         modules[name].register_forward_pre_hook(lambda *_, name=name: called.append(name))
     plan.apply(trial)
     try:
-        actual = _observe(trial, example, plan.idle)
+        actual = _observe(trial, example, plan.idle, Picks(picks))
         if training_shapes(trial, training) != expected_training:
             return "its outputs in training change shape"
     except Exception as error:  # the user's forward can raise anything
@@ -148,10 +154,11 @@ def _failing_module(model: nn.Module, error: Exception) -> str:
 def _size(tensor: Tensor) -> Tensor:
     values = torch.cat([part.flatten() for part in tensor.unbind()]) if tensor.is_nested else tensor
     values = values.abs() if values.is_complex() else values
-    return torch.linalg.vector_norm(values.cpu() if values.is_mps else values, dtype=torch.float64)
+    pieces = (values.cpu() if values.is_mps else values).reshape(-1).split(2**24)
+    return torch.stack([torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]).norm()
 
 
-def _observe(model: nn.Module, example: Example, idle: list[str]) -> list[tuple[str, Tensor]]:
+def _observe(model: nn.Module, example: Example, idle: list[str], picks: Picks) -> list[tuple[str, Tensor]]:
     """The outputs, and the size of each layer's result, which shows faults that a weak branch would hide."""
     seen: list[tuple[str, Tensor]] = []
 
@@ -163,7 +170,7 @@ def _observe(model: nn.Module, example: Example, idle: list[str]) -> list[tuple[
         for name, module in model.named_modules():
             if isinstance(module, Conv | nn.Linear) and not is_within(name, idle):
                 hooks.enter_context(module.register_forward_hook(partial(record, name)))
-        output = example.run(model)
+        output = picks.during(example).run(model)
     # Inside an object, such as a key-value cache, a tensor may lose heads. Those are zeros in the masked model.
     plain = set(map(id, plain_tensors(output)))
     results = [
@@ -178,11 +185,12 @@ def training_shapes(model: nn.Module, examples: list[Example]) -> list[list[torc
 
 
 def _relative_error(got: Tensor, wanted: Tensor) -> float:
-    got, wanted = (
-        tensor.cpu().to_dense().to(torch.complex128 if tensor.is_complex() else torch.float64)
-        for tensor in (got, wanted)
-    )
-    finite = wanted.isfinite()
-    if not torch.equal(got.isfinite(), finite):
-        return float("inf")
-    return float((got - wanted)[finite].norm() / wanted[finite].norm().clamp_min(1e-30))
+    """Piece by piece, since a language model's logits take gigabytes in float64."""
+    errors = sizes = 0.0
+    for pair in zip(*(tensor.cpu().to_dense().flatten().split(2**20) for tensor in (got, wanted))):
+        ours, theirs = (piece.to(torch.complex128 if piece.is_complex() else torch.float64) for piece in pair)
+        if not torch.equal(ours.isfinite(), finite := theirs.isfinite()):
+            return math.inf
+        errors += float((ours - theirs).where(finite, 0).norm()) ** 2
+        sizes += float(theirs.where(finite, 0).norm()) ** 2
+    return math.sqrt(errors / max(sizes, 1e-60))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prune_kit.calibration.judge import Judge
 from prune_kit.engine import Engine
 from prune_kit.model.copying import plain_copy
 from prune_kit.model.example import Example
@@ -30,17 +31,20 @@ class Candidates:
     def __init__(self, model: nn.Module, example: Example, calibration: Iterable[Any], options: Options) -> None:
         engine = Engine(plain_copy(model), example, options)
         self._dimensions = dimensions = Dimensions(engine.analysis, options, engine.analysis.limits(options.limits))
-        self._repair, self._prices = engine.repair(calibration), TimedPrices(dimensions, Counts(dimensions))
+        self._repair, self._prices = (
+            engine.repair(engine.batches(calibration)),
+            TimedPrices(dimensions, Counts(dimensions)),
+        )
         inputs = engine.scoring_inputs(engine.score(), self._repair.batches)
         self._planner = Planner(dimensions, self._prices, self._repair, engine.criterion(True), inputs)
-        self.dense, self.judge = engine.model, self._repair.judge
+        self.dense, self.judge = engine.model, Judge(self._repair.batches)
 
     def furthest(self) -> float:
         return 1 / self._prices.share(self._dimensions.smallest())
 
     def pruned(self, speedup: float) -> tuple[nn.Module, float, str]:
         """The model, its measured speed-up, and what was cut."""
-        choice, repaired = self._planner.best(1 / speedup)
+        choice, repaired = self._repair.batches.retrying(lambda: self._planner.best(1 / speedup))
         if not (choice.branches or choice.kept):
             repaired.cut.resizing.apply(alone := plain_copy(self._repair.batches.reference))
             if same_weights(repaired.model, alone):  # new norm statistics would only make it look like another model

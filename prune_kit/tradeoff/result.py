@@ -36,6 +36,8 @@ class Found:
     max_drop: float | None
     notes: list[str] = field(default_factory=list)
     interrupted: bool = False
+    samples: int | None = None
+    """How many the metric rests on, unless `evaluate` gave it."""
 
     @property
     def best(self) -> Point:
@@ -60,9 +62,10 @@ class Found:
         limit = "" if self.max_drop is None else f" within a drop of {self.max_drop:g}"
         if best is dense or best.metric is None or dense.metric is None:
             return f"No faster model was found{limit}, so the result is the dense one."
+        basis = f", on {self.samples} held-out samples" if self.samples else ""
         return (
             f"The fastest model{limit} runs {best.speedup:.2f}× as fast as the dense one, and its {self.metric_name} "
-            f"is {best.metric:.4f} against {dense.metric:.4f} ({best.metric - dense.metric:+.4f})."
+            f"is {best.metric:.4f} against {dense.metric:.4f} ({best.metric - dense.metric:+.4f}){basis}."
         )
 
     def rows(self) -> list[tuple[str, ...]]:
@@ -81,6 +84,7 @@ class Found:
         points = [{key: value for key, value in vars(point).items() if key != "model"} for point in self.points]
         head = {"verdict": self.verdict, "metric": self.metric_name, "max_drop": self.max_drop, "notes": self.notes}
         return head | {
+            "samples": self.samples,
             "chosen": next(at for at, point in enumerate(self.points) if point is self.best),
             "points": points,
         }

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from itertools import count
 from typing import Any
 
@@ -20,8 +21,8 @@ from prune_kit.model.copying import plain_copy, scratch_copy
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.options import TARGETS, Options, check_number
-from prune_kit.recovery.drift import Drift
 from prune_kit.reporting.table import counted_costs
+from prune_kit.tasks.drift import Drift, Measure, describe_tasks
 from prune_kit.tradeoff.candidates import Candidates, same_weights
 from prune_kit.tradeoff.result import DENSE, PRUNED, RESIZED, Found, Point
 
@@ -45,8 +46,8 @@ def search(
     """Prune `model` to several measured speeds and evaluate each. `model` is left alone. docs/search.md has the rest.
 
     `evaluate(model)` returns a number, higher being better, and `max_drop` is in its units. By default the metric is
-    agreement with the dense model on held-out calibration data. The result has `.points`, and `.model`: the fastest
-    within `max_drop`.
+    the task's, against the dense model on held-out calibration data. The result has `.points`, and `.model`: the
+    fastest within `max_drop`.
     """
     parsed = _checked(evaluate, max_drop, speedups, options)
     if calibration is None:
@@ -67,6 +68,7 @@ def search(
                 raise  # a Trainer inside `evaluate` turns Ctrl-C into an exit, but any other exit is meant
             run.found.interrupted = True
             run.note("The search was interrupted. The points that were finished are kept.")
+    run.say_how_sure()
     if max_drop is not None and run.found.best is run.found.points[0]:
         warnings.warn(run.found.verdict, stacklevel=2)
     return run.found
@@ -79,7 +81,7 @@ def _checked(evaluate: Any, max_drop: Any, speedups: Any, options: dict[str, Any
         raise TypeError(f"evaluate must be a function from a model to a number; got a {type(evaluate).__name__}.")
     if max_drop is not None and evaluate is None:
         check_number(
-            "max_drop", max_drop, lambda value: 0 <= value < 1, "a fraction of the agreement, from 0 to below 1"
+            "max_drop", max_drop, lambda value: 0 <= value < 1, "a fraction of the task's metric, from 0 to below 1"
         )
     elif max_drop is not None:
         check_number("max_drop", max_drop, lambda value: value >= 0, "at least 0, in the metric's units")
@@ -96,10 +98,6 @@ def _working() -> Iterator[None]:
         yield
 
 
-def _closeness(drift: Drift) -> float:
-    return 1 - drift.relative_error if drift.agreement is None else drift.agreement
-
-
 class _Search:
     def __init__(
         self,
@@ -110,22 +108,36 @@ class _Search:
         progress: tqdm[Any],
     ) -> None:
         self._candidates, self._example, self._evaluate, self._progress = candidates, example, evaluate, progress
+        notes: list[str] = []
+        self._measures: dict[nn.Module, Measure] = {}
         # Without the dense model's metric no other means anything, so an error here ends the search.
         if evaluate is not None:
             name, metric = "metric", self._metric(candidates.dense)
         else:
             if (drift := self._drift(candidates.dense)) is None:
                 raise ValueError("This model's outputs can't be compared with the dense model's, so give evaluate.")
-            name, metric = "similarity" if drift.agreement is None else "agreement", _closeness(drift)
+            name, metric = " or ".join(dict.fromkeys(one.metric for one in drift.outputs)), drift.worst.value
+            notes = describe_tasks(asdict(drift))
             progress.update()
         dense = self._point(DENSE, candidates.dense, 1.0, "", metric)
-        self.found = Found(points=[dense], metric_name=name, max_drop=max_drop)
+        self.found = Found(points=[dense], metric_name=name, max_drop=max_drop, notes=notes)
         with _working():
             self._furthest = candidates.furthest()
 
     def note(self, text: str) -> None:
         self.found.notes.append(text)
         warnings.warn(text, stacklevel=1)
+
+    def say_how_sure(self) -> None:
+        """For the label-free metric, which rests on the held-out samples."""
+        found, measures = self.found, self._measures
+        if measure := measures.get(found.best.model) or next(iter(measures.values()), None):
+            found.samples = measure.samples
+            if found.max_drop is not None and abs(1 - measure.value - found.max_drop) < measure.margin:
+                self.note(
+                    f"{measure.samples} held-out samples are too few to be sure of a drop of {found.max_drop:g}: "
+                    f"the {measure.metric} may be off by {measure.margin:.2g}. Give more data, or evaluate."
+                )
 
     def through(self, speedups: Sequence[float]) -> None:
         for speedup in speedups:
@@ -175,14 +187,15 @@ class _Search:
 
     def _drift(self, model: nn.Module) -> Drift | None:
         with _working():
-            return self._candidates.judge(scratch_copy(model).float())
+            return self._candidates.judge.drift(scratch_copy(model).float())
 
     def _metric(self, model: nn.Module) -> float:
         self._progress.update()
         if self._evaluate is None:
             if (drift := self._drift(model)) is None:
                 raise ValueError("Its outputs can't be compared with the dense model's.")
-            return _closeness(drift)
+            self._measures[model] = drift.worst
+            return drift.worst.value
         # A copy, since a Trainer moves what it is given.
         answer = self._evaluate(plain_copy(model))
         try:

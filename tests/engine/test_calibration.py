@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import prune_kit
 from prune_kit import Pruner
+from prune_kit.calibration import layer_calls as taps
+from prune_kit.calibration.batches import Batches
+from prune_kit.calibration.gram import Gram
 from prune_kit.model.example import Example
 from prune_kit.model.layers import find_layers
-from prune_kit.recovery import layer_calls as taps
-from prune_kit.recovery.batches import Batches
-from prune_kit.recovery.gram import Gram
-from prune_kit.recovery.reading import samples_in
+from prune_kit.model.samples import samples_in
 from prune_kit.recovery.solver import solve
 from tests.engine.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
 
@@ -178,8 +178,7 @@ def test_bad_data_prunes_nothing(data, message, criterion):
 
 @pytest.mark.gpu
 def test_memory_stays_within_its_limit_however_many_the_samples(monkeypatch):
-    monkeypatch.setattr("prune_kit.recovery.refit.MOST_BYTES_HELD", 2**20)
-    monkeypatch.setattr("prune_kit.recovery.batches.MOST_BYTES_ON_DEVICE", 0)
+    monkeypatch.setattr("prune_kit.calibration.budget.memory_limit", lambda _: 2**21)
     model, peaks = small_cnn(32).cuda(), []
     for count in (16, 16, 64):
         torch.cuda.reset_peak_memory_stats()
@@ -240,7 +239,8 @@ def test_an_object_as_input_is_copied_and_converted_as_a_tensor_is(device):
 
 def test_a_few_held_out_samples_come_from_throughout_sorted_data():
     data = torch.arange(1024.0)[:, None]
-    probes = Batches([data], Example((data[:1],)), nn.Linear(1, 2)).probes(32, 32)
+    split = Batches([data], Example((data[:1],)), nn.Linear(1, 2))
+    probes = split.some(split.held_out, 32)
     assert len((probes[0].args[0] // 128).unique()) >= 7
 
 

@@ -69,7 +69,7 @@ def train(model, optimizer, x):
 @pytest.mark.parametrize("in_place", [False, True])
 def test_training_goes_on_and_resumes(build, in_place, device):
     model, x = build().to(device).eval(), images(4).to(device)
-    twin, options = copy.deepcopy(model), {"keep_macs": 0.05, **ALL}
+    twin, options = copy.deepcopy(model), {"keep_macs": 0.05, "min_channels": 4, **ALL}
     pruner, optimizer = Pruner(model, x, **options), torch.optim.Adam(model.parameters())
     pruner.attach(optimizer)
     train(model, optimizer, x)
@@ -143,12 +143,12 @@ def test_a_file_and_a_state_of_format_2_still_load():
     torch.testing.assert_close(pruner.shrink()(x), expected)
 
 
-def test_where_refits_are_slow_only_the_chosen_cut_gets_a_full_one(monkeypatch):
+def test_at_a_quick_effort_only_the_chosen_cut_gets_a_full_one(monkeypatch):
     refits, refit = [], repair.refit
-    monkeypatch.setattr("prune_kit.recovery.batches.SLOW_MACS", 1)
     monkeypatch.setattr(repair, "refit", lambda *args: refits.append(refit(*args)))
     model, x = residual_net(3, 8), images(1)
-    small = prune(model, x, [smooth(16)], keep_macs=0.6, dimensions=["blocks", "channels"], round_to=1, recover=0)
+    options = {"dimensions": ["blocks", "channels"], "round_to": 1, "recover": 0, "effort": "quick"}
+    small = prune(model, x, [smooth(16)], keep_macs=0.6, **options)
     assert len(refits) == 1 and macs(small, x) <= 0.6 * macs(model, x)
 
 
@@ -167,7 +167,8 @@ class Peak(nn.Module):
 @pytest.mark.parametrize("ignore", [None, "head"])
 def test_a_resize_leaves_a_classifier_as_sure_of_itself_as_it_was(ignore):
     model, x = Peak().eval(), smooth(32)
-    small = prune(model, x[:1], [smooth(32)], keep_macs=0.5, dimensions="resolution", recover=0, ignore=ignore)
+    options = {"dimensions": "resolution", "recover": 0, "ignore": ignore, "task": "classification"}
+    small = prune(model, x[:1], [smooth(32)], keep_macs=0.5, **options)
     ratio = (small(x).std(1).mean() / model(x).std(1).mean()).item()
     assert ratio > 1.9 if ignore else ratio == pytest.approx(1, abs=0.05)
 

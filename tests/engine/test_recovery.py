@@ -10,9 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 from prune_kit import Pruner, prune
+from prune_kit.calibration import budget, gram
+from prune_kit.calibration.reading import Reader
+from prune_kit.model.example import Example
 from prune_kit.pruner import pruned_copy
-from prune_kit.recovery import distillation, gram, reading, repair
-from prune_kit.recovery.augmentation import augmented
+from prune_kit.recovery import distillation, repair
 from tests.engine.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
 from tests.engine.test_blocks import residual_net
 
@@ -46,7 +48,7 @@ def test_recovery_serves_the_other_dimensions(dimensions, device):
 
 def test_a_training_that_goes_wrong_changes_nothing(monkeypatch):
     model, data = mlp(), torch.randn(64, 6)
-    monkeypatch.setattr(distillation, "LOWEST_RATE", 50.0)
+    monkeypatch.setattr(distillation, "FIRST_RATE", 50.0)
     plain, ruined = (prune(model, data[:1], data, sparsity=0.5, recover=steps) for steps in (0, 10))
     assert same_state(ruined, plain.state_dict())
 
@@ -100,17 +102,9 @@ def test_time_as_the_first_axis_is_not_taken_for_samples():
     assert max(lengths) == 7 and engine.drift["samples"] == 7 and engine.drift["held_out"]
 
 
-def test_only_images_are_augmented():
-    generator, pictures = torch.Generator().manual_seed(0), smooth(4)
-    views = augmented(pictures, generator)
-    assert views.shape == pictures.shape and not torch.allclose(views, pictures) and views.max() <= pictures.max()
-    for other in (torch.randn(4, 64, 8, 8), torch.randn(4, 3, 100), torch.ones(4, 3, 8, 8, dtype=torch.long)):
-        assert augmented(other, generator) is other
-
-
 def test_the_drift_is_that_of_the_held_out_samples_and_a_large_one_warns():
     model, data = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10)), torch.randn(512, 32)
-    dense, pruner = copy.deepcopy(model), Pruner(model, data[:1], keep_macs=0.15, recover=0)
+    dense, pruner = copy.deepcopy(model), Pruner(model, data[:1], keep_macs=0.15, recover=0, task="classification")
     assert pruner.summary()["drift"] is None
     with pytest.warns(UserWarning, match=r"64 held-out samples, .*top class.*dimensions='all'"):
         pruner.step(1.0, calibration=data)
@@ -150,10 +144,9 @@ def test_a_layer_that_runs_twice_is_fitted_on_both_runs():
 
 
 @pytest.mark.parametrize("wrap", [lambda rows: DataLoader(TensorDataset(rows), 16), lambda rows: rows.split(4)])
-def test_sorted_data_is_sampled_throughout(wrap, monkeypatch):
-    monkeypatch.setattr(reading, "MOST_SAMPLES", 128)
+def test_sorted_data_is_sampled_throughout(wrap):
     rows = torch.arange(2000.0)[:, None]
-    calls = reading.read_calls(wrap(rows), reading.Example.of(rows[:1]))
+    calls = Reader(wrap(rows), Example.of(rows[:1])).sample(128, 2**30)
     seen = torch.cat([call.args[0] for call in calls])
     assert len(seen) == 128 and (torch.histc(seen, 4, 0, 2000) > 10).all()
 
@@ -174,7 +167,7 @@ def test_a_gram_matrix_summed_by_strips_is_the_whole_product(strip, monkeypatch,
     torch.testing.assert_close(total.targets, torch.einsum("gir,gjr->gij", targets, patches))
 
 
-def test_where_passes_are_slow_a_share_of_the_positions_serves_nearly_as_well(monkeypatch):
+def test_a_fraction_of_the_positions_serves_nearly_as_well(monkeypatch):
     def cut():
         rows, add = [], gram.Gram.add
         with monkeypatch.context() as patch:
@@ -184,7 +177,7 @@ def test_where_passes_are_slow_a_share_of_the_positions_serves_nearly_as_well(mo
         return sum(rows), relative_error(small(x), model(x))
 
     model, x, data = randomise_norms(small_cnn(8)).eval(), *F.interpolate(smooth(160), 32).split([32, 128])
-    rows, error = cut()
-    monkeypatch.setattr("prune_kit.recovery.batches.SLOW_MACS", 1)
     fewer_rows, its_error = cut()
+    monkeypatch.setattr(budget, "CPU", budget.CPU._replace(rows_per_input=10**6))
+    rows, error = cut()
     assert fewer_rows < rows / 4 and its_error < 1.5 * error

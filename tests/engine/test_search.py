@@ -100,14 +100,14 @@ def test_bad_options(options, message):
 
 
 def test_a_failure_while_the_blocks_are_ranked_costs_only_its_own_speed(monkeypatch):
-    zero, faults = planner.zero_branches, [torch.OutOfMemoryError("no room")]
+    rank, faults = planner.rank_branches, [RuntimeError("no room")]
 
     def flaky(*args):
         if faults:
             raise faults.pop()
-        zero(*args)
+        return rank(*args)
 
-    monkeypatch.setattr(planner, "zero_branches", flaky)
+    monkeypatch.setattr(planner, "rank_branches", flaky)
     with pytest.warns(UserWarning, match="no room"):
         found = searched(residual_net(4, 8), speedups=[1.05, 1.1], dimensions="blocks")
     assert [point.cut for point in found.points[1:]] == ["1 of 4 blocks removed"]

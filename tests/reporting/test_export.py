@@ -68,7 +68,9 @@ def test_weights_in_a_second_file_go_with_the_model(monkeypatch):
 def test_int8_reports_what_the_file_does():
     model = Mixed().eval()
     labelled = [(images, torch.zeros(len(images))) for images in IMAGES.split(20)]
-    result = export(model, IMAGES[:4], "model.onnx", int8=True, calibration=labelled, dynamic_batch=False)
+    result = export(
+        model, IMAGES[:4], "model.onnx", int8=True, calibration=labelled, dynamic_batch=False, task="classification"
+    )
     found, wanted = torch.cat([run("model.onnx", images=images) for images in IMAGES.split(4)]), model(IMAGES).detach()
     assert result.drift == pytest.approx(((found - wanted).square().mean().sqrt() / wanted.std()).item(), rel=0.3)
     assert 0 < result.drift < 0.1 and result.agreement == 1

@@ -15,8 +15,7 @@ STRIP = 600  # rows of it in one product. Fewer would leave a GPU half idle.
 DAMPING = 1e-3
 # With few rows for each unknown, a fit follows noise. This much more damping applies at one row each.
 SCARCITY_DAMPING = 0.1
-# A layer takes no further batch once it has both this many samples and this many rows for each unknown.
-ENOUGH_SAMPLES, ENOUGH_ROWS = 256, 256
+ENOUGH_SAMPLES = 256  # a layer that has the rows that it needs takes no more samples than this
 
 
 def inputs_of(layer: Layer) -> int:
@@ -39,25 +38,42 @@ class Gram:
     def __init__(self) -> None:
         self.rows = 0
         self.unseen = 0.0  # the share of a classifier's classes that it gave to none of the samples
-        self.inputs: Tensor = torch.zeros(())
+        self._inputs, self._is_whole = torch.zeros(()), True
         self.targets: Tensor = torch.zeros(())
+
+    @classmethod
+    def of(cls, rows: int, inputs: Tensor, targets: Tensor) -> Gram:
+        gram = cls()
+        gram.rows, gram._inputs, gram.targets = rows, inputs, targets
+        return gram
+
+    @property
+    def inputs(self) -> Tensor:
+        if not self._is_whole:
+            for strip in self._strips():
+                self._inputs[:, strip.stop :, strip] = self._inputs[:, strip, strip.stop :].mT.clone()
+            self._is_whole = True
+        return self._inputs
+
+    def _strips(self) -> list[slice]:
+        count = self._inputs.shape[1]
+        height = math.ceil(count / math.ceil(count / STRIP))
+        return [slice(start, start + height) for start in range(0, count, height)]
 
     def add(self, patches: Tensor, targets: Tensor | None = None) -> None:
         groups, count = patches.shape[:2]
         if not self.rows:
-            self.inputs = patches.new_zeros(groups, count, count)
+            self._inputs = patches.new_zeros(groups, count, count)
         # The product is most of a calibration's time, and it is symmetric, so each strip starts at the diagonal.
-        height = math.ceil(count / math.ceil(count / STRIP))
-        for start in range(0, count, height):
-            strip, rest = slice(start, start + height), slice(start + height, None)
-            self.inputs[:, strip, start:] += patches[:, strip] @ patches[:, start:].mT
-            self.inputs[:, rest, strip] = self.inputs[:, strip, rest].mT.clone()
+        for strip in self._strips():
+            self._inputs[:, strip, strip.start :] += patches[:, strip] @ patches[:, strip.start :].mT
+        self._is_whole = False
         if targets is not None:
             self.targets = targets @ patches.mT + self.targets
         self.rows += patches.shape[2]
 
-    def has_enough(self, samples: int) -> bool:
-        return samples >= ENOUGH_SAMPLES and self.rows >= ENOUGH_ROWS * max(self.inputs.shape, default=1)
+    def has_enough(self, samples: int, rows_per_input: int) -> bool:
+        return samples >= ENOUGH_SAMPLES and self.rows >= rows_per_input * max(self._inputs.shape, default=1)
 
     def damping(self, layer: str) -> Tensor:
         """What to add to the diagonal: positive even for dead channels, so that the matrix is never singular."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,14 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from prune_kit.calibration.batches import blaming_the_batch
 from prune_kit.graph.call import op_name
 from prune_kit.graph.layer_rules import CONVS
 from prune_kit.graph.opening import OpenMode
 from prune_kit.model.example import Example
 from prune_kit.model.layers import Layer
 from prune_kit.model.naming import named_tensors
+from prune_kit.model.padding import Padding
 from prune_kit.ops import im2col
-from prune_kit.recovery.batches import blaming_the_batch
 
 CHUNK_VALUES = 2**25  # patches in memory at a time: 128 MiB
 CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -33,13 +35,27 @@ class LayerCall:
     op: Callable[..., Tensor]
     arguments: dict[str, Any]
     output: Tensor
+    padding: Padding
 
     @classmethod
-    def of(cls, weight: str, op: Callable[..., Tensor], args: Any, kwargs: Any, output: Tensor) -> LayerCall:
+    def of(
+        cls, weight: str, op: Callable[..., Tensor], args: Any, kwargs: Any, output: Tensor, padding: Padding
+    ) -> LayerCall:
+        arguments = dict(zip(CONV_ARGUMENTS, args)) | (kwargs or {})
         if op_name(op) in PRODUCTS:  # as the linear layer that it is
             *bias, source, matrix = args
-            return cls(weight, F.linear, {"input": source, "weight": matrix.T, "bias": next(iter(bias), None)}, output)
-        return cls(weight, op, dict(zip(CONV_ARGUMENTS, args)) | (kwargs or {}), output)
+            op, arguments = F.linear, {"input": source, "weight": matrix.T, "bias": next(iter(bias), None)}
+        return cls(weight, op, arguments, output, padding)
+
+    @cached_property
+    def _real_rows(self) -> Tensor | None:
+        positions = self.output.movedim(1 - self.arguments["weight"].ndim, -1).shape[:-1]
+        return self.padding.rows(positions, self.output.device)
+
+    @property
+    def rows(self) -> int:
+        """The positions of the output that aren't padding."""
+        return self.output.numel() // len(self.arguments["weight"]) if self._real_rows is None else len(self._real_rows)
 
     def with_weight(self, weight: Tensor, bias: Tensor) -> Tensor:
         """What the layer would give with another weight, [outputs, inputs, ...], and bias."""
@@ -47,6 +63,13 @@ class LayerCall:
 
     def patches(self, channels: Tensor | None = None) -> Iterator[Tensor]:
         """The rows of X in `output = X Wᵀ`, in chunks of [groups, inputs, rows], over the given input channels."""
+        start, real = 0, self._real_rows
+        for chunk in self._all_patches(channels):
+            stop = start + chunk.shape[2]
+            yield chunk if real is None else chunk[:, :, real[(real >= start) & (real < stop)] - start]
+            start = stop
+
+    def _all_patches(self, channels: Tensor | None) -> Iterator[Tensor]:
         source, kernel = self.arguments["input"].float(), self.arguments["weight"].shape[2:]
         if not kernel:
             source = source.reshape(-1, source.shape[-1])
@@ -82,7 +105,8 @@ class LayerCall:
     def as_rows(self, result: Tensor) -> Tensor:
         """A tensor shaped like the output, as [groups, outputs, rows] in the order of `patches`."""
         groups, weight = self.arguments.get("groups", 1), self.arguments["weight"]
-        return result.float().movedim(1 - weight.ndim, 0).reshape(groups, len(weight) // groups, -1)
+        rows = result.float().movedim(1 - weight.ndim, 0).reshape(groups, len(weight) // groups, -1)
+        return rows if self._real_rows is None else rows[:, :, self._real_rows]
 
 
 def _each_axis(value: int | Iterable[int], rank: int) -> tuple[int, ...]:
@@ -117,7 +141,7 @@ class LayerWatcher(OpenMode):
         self._model, self._layers = model, WeakIdKeyDictionary({tensors[layer.weight]: layer for layer in layers})
 
     def run(self, call: Example, watcher: Callable[[LayerCall], Tensor | None], *, gradients: bool = False) -> Any:
-        self._watcher = watcher
+        self._watcher, self._padding = watcher, Padding(call, self._model)
 
         def watched(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             with torch.set_grad_enabled(gradients), self:
@@ -134,5 +158,5 @@ class LayerWatcher(OpenMode):
         layer = self._layers.get(weight) if isinstance(weight, Tensor) else None
         if layer is None or not uses_as_stored(name, layer) or not output.numel():
             return output
-        changed = self._watcher(LayerCall.of(layer.weight, func, args, kwargs, output))
+        changed = self._watcher(LayerCall.of(layer.weight, func, args, kwargs, output, self._padding))
         return output if changed is None else changed

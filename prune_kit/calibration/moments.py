@@ -1,0 +1,79 @@
+"""The second moments of each layer's inputs in the dense model, from one pass that all cuts of it share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from prune_kit.calibration.batches import Batches
+from prune_kit.calibration.budget import GRAMS, Budget
+from prune_kit.calibration.gram import ENOUGH_SAMPLES, Gram, has_gram, inputs_of, with_ones
+from prune_kit.calibration.layer_calls import LayerCall, LayerWatcher
+from prune_kit.model.layers import Layer
+from prune_kit.model.samples import samples_in
+
+
+def is_worth_a_gram(batches: Batches, layer: Layer) -> bool:
+    """Factoring one is cubic in the layer's inputs. For a wide layer, that pays only if it has a row for each."""
+    if not has_gram(layer) or inputs_of(layer) <= batches.budget.machine.widest:
+        return has_gram(layer)
+    values = sum(step.outputs[0].shape.numel() for _, step in batches.tape.users.get(layer.weight, ()))
+    rows = values / layer.shape[layer.flipped] / samples_in(batches.first)
+    return rows * min(batches.samples, batches.budget.samples(GRAMS)) >= inputs_of(layer)
+
+
+def input_grams(batches: Batches, layers: Sequence[Layer]) -> Iterator[tuple[Layer, Gram]]:
+    """For each layer that ran, the Gram matrix of its patches, with a constant 1 as their last entry."""
+    layers, room = [layer for layer in layers if is_worth_a_gram(batches, layer)], batches.budget.gram_bytes
+    for index, layer in enumerate(layers):
+        if layer.weight not in batches.grams:
+            missing = [other for other in layers[index:] if other.weight not in batches.grams]
+            sizes = np.cumsum([4 * other.groups * inputs_of(other) ** 2 for other in missing])
+            if sizes[-1] + sum(gram.inputs.nbytes for gram in batches.grams.values()) > room:
+                batches.grams.clear()  # a model this large takes a pass for each part
+            batches.grams.update(_gathered(batches, missing[: max(1, int((sizes <= room).sum()))]))
+        if (gram := batches.grams[layer.weight]).rows:
+            yield layer, gram
+
+
+def thinning(budget: Budget, call: LayerCall, inputs: int, samples: int, in_batch: int) -> float:
+    """The fraction of its positions that a layer takes. An early one has far more than its few inputs need."""
+    return budget.machine.rows_per_input * inputs / min(samples, ENOUGH_SAMPLES) / max(call.rows / in_batch, 1e-9)
+
+
+def thinned(fraction: float, generator: torch.Generator, *chunks: Tensor) -> Sequence[Tensor]:
+    """The same random `fraction` of the rows of each [groups, columns, rows] chunk."""
+    if fraction > 0.5 or not (count := chunks[0].shape[2]):  # picking them would take longer than it saves
+        return chunks
+    rows = torch.randint(count, (int(count * fraction) + 1,), generator=generator).sort().values
+    return [chunk[:, :, rows] for chunk in chunks]
+
+
+def _gathered(batches: Batches, layers: Sequence[Layer]) -> dict[str, Gram]:
+    budget, grams = batches.budget, {layer.weight: Gram() for layer in layers}
+    calls = batches.some(batches.fitted, budget.samples(GRAMS))
+    total, samples, given = sum(map(samples_in, calls)), 0, None
+    # Each layer has its own, so that its matrix does not depend on which others are gathered with it.
+    generators = {name: torch.Generator().manual_seed(0) for name in grams}
+
+    def record(call: LayerCall) -> None:
+        for patches in call.patches():
+            fraction = thinning(budget, call, patches.shape[1], total, samples_in(batch))
+            grams[call.weight].add(with_ones(*thinned(fraction, generators[call.weight], patches)))
+
+    for batch in tqdm(calls, "Calibrating", unit="batch", leave=False, delay=2, disable=None):
+        wanted = [one for one in layers if not grams[one.weight].has_enough(samples, budget.machine.rows_per_input)]
+        if not wanted:
+            break
+        reading = LayerWatcher(batches.reference, wanted).run(batches.objective.observed(batch), record)
+        if (classes := batches.objective.classes_given(reading)) is not None:
+            given = classes | given if given is not None and given.shape == classes.shape else classes
+            unseen = 1 - float(given.float().mean())
+            for layer in wanted:
+                grams[layer.weight].unseen = unseen
+        samples += samples_in(batch)
+    return grams

@@ -1,0 +1,59 @@
+"""The order in which residual branches are best removed."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Sequence
+
+from tqdm.auto import tqdm
+
+from prune_kit.calibration.batches import Batches
+from prune_kit.calibration.budget import BRANCHES
+from prune_kit.calibration.judge import Judge
+from prune_kit.model.copying import scratch_copy
+from prune_kit.model.naming import named_tensors
+
+# All branches share this many passes over the data, so that the work is linear in the depth.
+PASSES, FEWEST_SAMPLES = 4, 4
+SECOND_LOOKS = 2  # for each branch that goes
+
+
+def rank_branches(batches: Batches, branches: Sequence[Sequence[str]], savings: Sequence[float]) -> Iterator[int]:
+    """Next is the branch that adds the least loss for what it saves, given those that have gone.
+
+    A branch is given as the tensors whose zeros switch it off.
+    """
+    # Nothing is fitted here, so the larger part of the data can judge.
+    total = min(PASSES * batches.samples, batches.budget.samples(BRANCHES) / (1 + SECOND_LOOKS / 2))
+    judge = Judge(batches, batches.some(batches.fitted, max(total // len(branches), FEWEST_SAMPLES)), tf32=True)
+    tensors = named_tensors(model := scratch_copy(batches.reference))
+
+    def loss_without(index: int) -> float:
+        before = {name: tensors[name].clone() for name in branches[index]}
+        for name in before:
+            tensors[name].zero_()
+        loss = judge.loss(model)
+        for name, values in before.items():
+            tensors[name].copy_(values)
+        return min(loss, 1e30)
+
+    first = [
+        loss_without(index)
+        for index in tqdm(range(len(branches)), "Ranking blocks", leave=False, delay=2, disable=None)
+    ]
+    queue, loss = [(after / savings[index], index, after) for index, after in enumerate(first)], 0.0
+    heapq.heapify(queue)
+    measured = set(range(len(branches)))
+    while queue:
+        # Removing one seldom makes another cheaper, so only the head of the queue needs measuring again.
+        while queue[0][1] not in measured and len(measured) < SECOND_LOOKS:
+            after = loss_without(index := queue[0][1])
+            heapq.heapreplace(queue, ((after - loss) / savings[index], index, after))
+            measured.add(index)
+        queue.remove(best := min(entry for entry in queue if entry[1] in measured))
+        heapq.heapify(queue)
+        _, index, loss = best
+        for name in branches[index]:
+            tensors[name].zero_()
+        measured = set()
+        yield index

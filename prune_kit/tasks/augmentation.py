@@ -1,0 +1,60 @@
+"""Random views of images, so that a short training on few of them does not learn them by heart."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prune_kit.model.example import Example
+from prune_kit.model.nested import is_images, tensors_in
+from prune_kit.model.samples import mapped
+
+SMALLEST_AREA, WIDEST_RATIO = 0.25, 4 / 3
+MOST_COLOURS = 4  # more channels than this are features, not a picture
+
+
+class Augmentation(Enum):
+    """From the mildest to the strongest."""
+
+    FLIPS = auto()
+    CROPS = auto()
+    MIXED_CROPS = auto()
+
+
+def _is_picture(values: Tensor) -> bool:
+    return is_images(values) and values.shape[1] <= MOST_COLOURS
+
+
+def has_pictures(call: Example) -> bool:
+    return any(map(_is_picture, tensors_in((call.args, call.kwargs))))
+
+
+def augmented(call: Example, kind: Augmentation, generator: torch.Generator) -> Example:
+    """All batches of images in the call get the same views, since a pair of them must stay aligned."""
+    seed = int(torch.randint(2**31, (), generator=generator))
+    return mapped(call, lambda one: _views(one, kind, torch.Generator().manual_seed(seed)) if _is_picture(one) else one)
+
+
+def _views(images: Tensor, kind: Augmentation, generator: torch.Generator) -> Tensor:
+    area, ratio, across, down, flip, blend = torch.rand(6, len(images), generator=generator)
+
+    def for_each(numbers: Tensor) -> Tensor:
+        return numbers.view(-1, 1, 1, 1).to(images.device, non_blocking=True)
+
+    if kind is Augmentation.FLIPS:
+        return torch.where(for_each(flip < 0.5), images.flip(-1), images)
+    side, stretch = (SMALLEST_AREA + area * (1 - SMALLEST_AREA)).sqrt(), WIDEST_RATIO ** (ratio - 0.5)
+    width, height, zero = (side * stretch).clamp_max(1), (side / stretch).clamp_max(1), torch.zeros_like(side)
+    first_row = [width * (flip - 0.5).sign(), zero, (1 - width) * (2 * across - 1)]
+    second_row = [zero, height, (1 - height) * (2 * down - 1)]
+    matrices = torch.stack(first_row + second_row, 1).view(-1, 2, 3).to(images.device, non_blocking=True)
+    grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+    crops = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+    if kind is Augmentation.CROPS:
+        return crops
+    # Half of the images are blended with another, by up to a half.
+    partners = torch.randperm(len(images), generator=generator).to(images.device, non_blocking=True)
+    return crops.lerp(crops[partners], for_each((blend - 0.5).clamp_min(0)))

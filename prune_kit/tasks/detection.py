@@ -1,0 +1,88 @@
+"""Boxes with a class and a score."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from prune_kit.tasks.answer import Answer
+from prune_kit.tasks.boxes import Detections, box_errors, mean_average_precision
+from prune_kit.tasks.detectors import Raw, Scores, form_of
+from prune_kit.tasks.evidence import Evidence
+from prune_kit.tasks.logits import divergence_residuals, divergences
+from prune_kit.tasks.task import Task
+
+Tally = tuple[list[Detections], list[Detections]]
+
+
+class Detection(Task):
+    """The loss is for each object that the dense model sees, so that thousands of empty anchors don't drown it."""
+
+    name, order = "detection", 0
+    least: ClassVar = {"mAP": 0.6}
+    scores_own_picks = True
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__(evidence)
+        if (form := form_of(evidence)) is None:
+            raise ValueError(
+                "needs logits and relative boxes for each query, a box and chances for each anchor, "
+                "or boxes, scores and labels for each image"
+            )
+        # Some detectors also return the maps from which they made their boxes.
+        self._form, self.claims = form, form.claims | set(filter(evidence.is_made_from, evidence.values))
+
+    @classmethod
+    def reason_for(cls, evidence: Evidence) -> str | None:
+        return form.reason if (form := form_of(evidence)) else None
+
+    def read(self, answer: Answer) -> Raw:
+        return self._form.read(answer)
+
+    def pair_up(self, ours: Raw, wanted: Raw) -> bool:
+        shapes = [[raw.boxes.shape, *(scores.logits.shape for scores in raw.scores)] for raw in (ours, wanted)]
+        return shapes[0] == shapes[1]
+
+    def loss(self, ours: Raw, wanted: Raw) -> Tensor:
+        ours = self._form.aligned(ours, wanted)
+        total = self._box_residuals(ours, wanted).square().sum()
+        for logits, theirs, objects in self._score_pairs(ours, wanted):
+            total = total + divergences(logits, theirs.logits, independent=theirs.independent).sum() / objects
+        return total.clamp_min(0)
+
+    def residuals(self, ours: Raw, wanted: Raw) -> Sequence[Tensor]:
+        scores = [
+            divergence_residuals(logits, theirs.logits, independent=theirs.independent) / objects.sqrt()
+            for logits, theirs, objects in self._score_pairs(ours, wanted)
+        ]
+        return [*scores, self._box_residuals(ours, wanted)]
+
+    def _score_pairs(self, ours: Raw, wanted: Raw) -> Iterator[tuple[Tensor, Scores, Tensor]]:
+        for one, other in zip(ours.scores, wanted.scores):
+            if other.logits.numel():
+                yield one.logits, other, other.confidence().sum().clamp_min(len(wanted.images))
+
+    def _box_residuals(self, ours: Raw, wanted: Raw) -> Tensor:
+        weights = wanted.confidence / wanted.confidence.sum().clamp_min(len(wanted.images))
+        return box_errors(ours.boxes, wanted.boxes) * weights.sqrt()[:, None]
+
+    def squared_error(self, ours: Raw, wanted: Raw) -> Tensor:
+        pairs = self._score_pairs(self._form.aligned(ours, wanted), wanted)
+        errors = [Task.squared_error(self, logits, theirs.logits) for logits, theirs, _ in pairs]
+        return torch.stack(errors).mean() if errors else torch.zeros(())
+
+    def tally(self, ours: Raw, wanted: Raw) -> Tally:
+        return list(map(self._form.final, ours.images)), list(map(self._form.final, wanted.images))
+
+    def metrics(self, tallies: Sequence[Tally]) -> dict[str, float]:
+        ours, dense = ([image for tally in tallies for image in tally[side]] for side in (0, 1))
+        return dict(zip(("mAP", "kept"), mean_average_precision(ours, dense)))
+
+    def describe(self, metrics: Mapping[str, float]) -> str:
+        return (
+            f"the boxes have a mAP of {metrics['mAP']:.1%} against the dense model's, "
+            f"and {metrics['kept']:.0%} of its confident ones stay"
+        )

@@ -1,0 +1,76 @@
+"""A class for each pixel, or for each step of a signal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torchmetrics.functional.classification import multiclass_stat_scores, multilabel_stat_scores
+
+from prune_kit.tasks.answer import Answer
+from prune_kit.tasks.evidence import Evidence
+from prune_kit.tasks.logits import Logits, class_axis, reason_for_logits
+from prune_kit.tasks.regression import input_gain
+
+MASK_KEYS = ("out", "aux", "mask", "masks")  # the first two are torchvision's
+RARE = 1e-3  # a class with a smaller fraction of the pixels gains no further weight, and is left out of the mIoU
+
+
+class Segmentation(Logits):
+    """`read` gives [samples, classes, positions]."""
+
+    name, order = "segmentation", 3
+    least: ClassVar = {"mIoU": 0.7}
+
+    def __init__(self, evidence: Evidence) -> None:
+        if evidence.first.ndim < 3:
+            raise ValueError("needs logits of [samples, classes, height, width]")
+        super().__init__(evidence)
+        # Three axes that are as large as the image have no axis for classes.
+        images = evidence.answers[0].images
+        self._is_bare = images is not None and evidence.first.shape[1:] == images.shape[2:]
+        self._axis = self._axis if evidence.maker.endswith("softmax") else 1
+        self.independent |= self._is_bare
+
+    @classmethod
+    def reason_for(cls, evidence: Evidence) -> str | None:
+        if evidence.first.ndim < 3 or (evidence.first.ndim == 3 and class_axis(evidence) != 1):
+            return None
+        if input_gain(evidence):
+            return None
+        is_head = evidence.is_from_layer and evidence.first.ndim > 3
+        if is_head and evidence.key in MASK_KEYS and evidence.first.shape[1] > 1:
+            return f"it is a map called {evidence.key}"
+        if not (evidence.is_from_layer or evidence.maker.endswith(("softmax", "sigmoid")) or evidence.key == "logits"):
+            return None  # a backbone's features
+        return reason_for_logits(evidence, is_head=is_head)
+
+    def read(self, answer: Answer) -> Tensor:
+        values = answer.tensors[self.output]
+        return self._as_logits((values[:, None] if self._is_bare else values.movedim(self._axis, 1)).flatten(2))
+
+    def weights(self, wanted: Tensor) -> Tensor:
+        """A pixel counts by one over the root of its class's area, since the mIoU gives each class the same say."""
+        classes = self.decided(wanted).amax(1) if self.independent else self.decided(wanted)
+        areas = wanted.new_zeros(max(wanted.shape[1], 2))
+        areas.index_add_(0, sample := classes.flatten()[:: 1 + classes.numel() // 2**16], areas.new_ones(len(sample)))
+        weights = (areas / len(sample)).clamp_min(RARE).rsqrt()[classes]
+        return weights / weights.sum()
+
+    def tally(self, ours: Tensor, wanted: Tensor) -> Tensor:
+        """For each class: true positives, false positives, true negatives, false negatives and their support."""
+        ours, theirs, classes = self.decided(ours), self.decided(wanted), wanted.shape[1]
+        if self.independent and classes > 1:
+            return multilabel_stat_scores(ours, theirs, classes, average=None, validate_args=False).cpu()
+        return multiclass_stat_scores(ours, theirs, max(classes, 2), average=None, validate_args=False).cpu()
+
+    def metrics(self, tallies: Sequence[Tensor]) -> dict[str, float]:
+        right, extra, absent, missed, _ = torch.stack(list(tallies)).sum(0).T
+        union = right + extra + missed
+        counted = union >= RARE * (union + absent) if len(union) > 2 else union > 0
+        return {"mIoU": float((right[counted] / union[counted]).mean()) if counted.any() else 1.0}
+
+    def describe(self, metrics: Mapping[str, float]) -> str:
+        return f"the masks have a mIoU of {metrics['mIoU']:.1%} against the dense model's"
