@@ -66,7 +66,8 @@ class Detr(Subject):
         labels = torch.tensor([self.model.config.label2id[names[index]] for index in range(len(names))])
         found = []
         for photo in self.photos(split):
-            numbers = (folder / "labels" / photo.parent.name / f"{photo.stem}.txt").read_text().split()
+            file = folder / "labels" / photo.parent.name / f"{photo.stem}.txt"
+            numbers = file.read_text().split() if file.exists() else []  # an image with no objects has no file
             rows = torch.tensor(list(map(float, numbers))).view(-1, 5)
             found.append({"boxes": box_convert(rows[:, 1:], "cxcywh", "xyxy"), "labels": labels[rows[:, 0].long()]})
         return found
