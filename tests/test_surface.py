@@ -13,7 +13,7 @@ import prune_kit
 from prune_kit.callbacks import PruningCallback
 from prune_kit.cli import main
 from tests import surface
-from tests.engine.helpers import Net, parameters
+from tests.helpers import Net, parameters
 
 
 @pytest.mark.parametrize("name", surface.CALLS)

@@ -25,7 +25,7 @@ from prune_kit.compat.collectives import alone
 from prune_kit.reporting import table
 from tests.callbacks.helpers import Module, fit, large_images, loader, transformer
 from tests.callbacks.test_refitting import new_head
-from tests.engine.helpers import macs
+from tests.helpers import macs
 
 DEVICE, COUNT = ("cuda", 1) if "cuda" in sys.argv else ("cpu", 2)
 RAMP = {"keep_macs": 0.4, "start_epoch": 1, "end_epoch": 2}

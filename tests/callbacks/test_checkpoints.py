@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, Model
 import prune_kit
 from prune_kit.callbacks import PruningCallback
 from tests.callbacks.helpers import Module, Network, Watch, fit, loader, samples, share_of_macs, trainer_with, zeros
-from tests.engine.helpers import relative_error, same_state
+from tests.helpers import relative_error, same_state
 
 RAMP = {"start_epoch": 1, "end_epoch": 3, "verbose": False}
 FORMATS = Path(__file__).parent / "formats"

@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import BaseFinetuning, EMAWeightAveraging, Mode
 import prune_kit
 from prune_kit.callbacks import PruningCallback
 from tests.callbacks.helpers import Module, fit, large_images, trainer_with, transformer
-from tests.engine.helpers import relative_error, same_state
+from tests.helpers import relative_error, same_state
 
 IMAGES = large_images().dataset.tensors[0]
 HEADS = {"dimensions": "heads", "keep_macs": 0.75, "start_epoch": 1, "end_epoch": 1}

@@ -11,7 +11,7 @@ from prune_kit.callbacks import PruningCallback
 from prune_kit.recipes import ImageClassifier
 from tests.callbacks.helpers import Module, Watch, fit, loader, samples
 from tests.callbacks.test_ramp import Stream
-from tests.engine.helpers import same_state
+from tests.helpers import same_state
 
 TWENTY_SECONDS = {"max_time": {"seconds": 20}}
 

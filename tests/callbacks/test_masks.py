@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 import prune_kit
 from prune_kit.callbacks import PruningCallback
 from tests.callbacks.helpers import Module, Watch, conv_weights, fit, samples, share_of_macs, watch_zeros, zeros
-from tests.engine.helpers import relative_error, same_state
+from tests.helpers import relative_error, same_state
 
 AT_ONCE = {"granularity": "kernel", "sparsity": 0.5, "start_epoch": 1, "end_epoch": 1, "verbose": False}
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from prune_kit.callbacks import PruningCallback
 from tests.callbacks.helpers import SHAPE, Module, Network, Watch, fit, loader, samples, share_of_macs, zeros
-from tests.engine.helpers import block, macs, relative_error, same_state
+from tests.helpers import block, macs, relative_error, same_state
 
 
 class WithExample(Module):

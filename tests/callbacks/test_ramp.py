@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from prune_kit.callbacks import PruningCallback
 from tests.callbacks.helpers import QUIET, Module, Watch, fit, loader, samples, watch_zeros
-from tests.engine.helpers import same_state
+from tests.helpers import same_state
 
 
 def sparsities(options, **trainer):

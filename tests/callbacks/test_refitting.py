@@ -17,7 +17,7 @@ from prune_kit.callbacks.refitting import have_learnt
 from prune_kit.engine import Engine
 from tests.callbacks.helpers import Module, Network, Watch, fit, loader, samples, share_of_macs
 from tests.callbacks.test_masks import Manual
-from tests.engine.helpers import relative_error, same_state
+from tests.helpers import relative_error, same_state
 
 EPOCHS = 8  # of 4 batches
 

@@ -10,7 +10,7 @@ from prune_kit.callbacks import PruningCallback
 from prune_kit.reporting.text import count
 from tests.callbacks.helpers import SHAPE, Module, Network, fit, loader, trainer_with
 from tests.callbacks.test_refitting import trained
-from tests.engine.helpers import macs, same_state
+from tests.helpers import macs, same_state
 
 
 def rows(text):

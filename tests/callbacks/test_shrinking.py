@@ -23,7 +23,7 @@ from tests.callbacks.helpers import (
     zeros,
 )
 from tests.callbacks.test_refitting import trained
-from tests.engine.helpers import relative_error, same_state
+from tests.helpers import relative_error, same_state
 
 RAMP = {"keep_macs": 0.4, "start_epoch": 1, "end_epoch": 2, "verbose": False}
 

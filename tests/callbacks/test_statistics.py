@@ -9,7 +9,7 @@ from prune_kit.callbacks.statistics import refresh_statistics
 from prune_kit.model.example import Example
 from tests.callbacks.helpers import Module, Network, samples
 from tests.callbacks.test_refitting import events, new_head
-from tests.engine.helpers import same_state
+from tests.helpers import same_state
 
 BATCHES = samples()[0].split(8)
 

@@ -14,7 +14,7 @@ import prune_kit
 from prune_kit.callbacks import PruningCallback
 from prune_kit.compat import lightning
 from tests.callbacks.helpers import Module, Network, Watch, fit, loader, share_of_macs, trainer_with
-from tests.engine.helpers import same_state
+from tests.helpers import same_state
 
 
 def test_early_stopping_can_be_held():

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import prune_kit
-from tests.engine.helpers import randomise_norms, relative_error
+from tests.helpers import randomise_norms, relative_error
 
 
 def halved(model, *shape, **options):

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import prune_kit
-from tests.engine.helpers import Net, conv, relative_error
 from tests.graph.helpers import halved, reloaded
+from tests.helpers import Net, conv, relative_error
 
 
 def gate(first, second):

@@ -12,8 +12,8 @@ import prune_kit
 from prune_kit.callbacks import PruningCallback
 from prune_kit.graph.tracer import count_macs
 from tests.callbacks.helpers import Module, fit, samples
-from tests.engine.helpers import Net, macs, relative_error
 from tests.graph.helpers import calibrated_errors, halved, reloaded
+from tests.helpers import Net, macs, relative_error
 
 WIDTH, HEADS, TOKENS = 32, 4, 5
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import prune_kit
-from tests.engine.helpers import Net, block, conv, macs
 from tests.graph.helpers import halved
+from tests.helpers import Net, block, conv, macs
 
 X = torch.randn(1, 3, 4, 4)
 

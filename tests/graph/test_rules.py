@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import prune_kit
-from tests.engine.helpers import Net, conv, shrunk
 from tests.graph.helpers import reloaded
+from tests.helpers import Net, conv, shrunk
 
 
 @torch.library.custom_op("graph_tests::project", mutates_args=())

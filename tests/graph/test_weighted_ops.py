@@ -9,8 +9,8 @@ from torch.nn.utils import parametrizations, rnn
 
 import prune_kit
 from prune_kit.graph.tracer import count_macs
-from tests.engine.helpers import Net, conv, relative_error
 from tests.graph.helpers import Dense, calibrated_errors, halved, reloaded
+from tests.helpers import Net, conv, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm`")
 # Each with whether its weight is [inputs, outputs].

@@ -12,7 +12,7 @@ from torch import nn
 
 from prune_kit import load, prune, save
 from tests.callbacks.helpers import Module, loader, samples
-from tests.engine.helpers import Net, randomise_norms, same_state
+from tests.helpers import Net, randomise_norms, same_state
 
 X = torch.linspace(-1, 1, 96).view(2, 3, 4, 4)
 

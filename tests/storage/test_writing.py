@@ -15,7 +15,7 @@ from torch import nn
 
 from prune_kit import load, prune, save
 from prune_kit.surgery.edits import Resize
-from tests.engine.helpers import small_cnn
+from tests.helpers import small_cnn
 
 X = torch.linspace(-1, 1, 192).view(1, 3, 8, 8)
 each_format = pytest.mark.parametrize("name", ["small.pt", "small.safetensors"])

@@ -10,7 +10,7 @@ from torchvision import models
 from torchvision.ops import FrozenBatchNorm2d
 
 import prune_kit
-from tests.engine.helpers import macs, randomise_norms, relative_error
+from tests.helpers import macs, randomise_norms, relative_error
 
 HALVED = """alexnet vgg11_bn resnet18 resnet50 resnext50_32x4d wide_resnet50_2 densenet121 squeezenet1_1 googlenet
     inception_v3 mobilenet_v2 mobilenet_v3_small mnasnet0_5 efficientnet_b0 efficientnet_v2_s regnet_x_400mf

@@ -18,7 +18,7 @@ from prune_kit.model.example import Example
 from prune_kit.model.layers import find_layers
 from prune_kit.model.samples import samples_in
 from prune_kit.recovery.solver import solve
-from tests.engine.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
+from tests.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
 
 # The refit alone. test_recovery.py has what follows it.
 prune = partial(prune_kit.prune, recover=0)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from prune_kit import Pruner, prune
-from tests.engine.helpers import conv, relative_error, same_state, small_cnn
+from tests.helpers import conv, relative_error, same_state, small_cnn
 
 X = torch.randn(4, 3, 8, 8)
 GRANULARITIES = ["channel", "kernel", "weight", "2:4"]

@@ -9,7 +9,7 @@ from torch.nn.utils import prune as torch_prune
 
 from prune_kit import Pruner, prune
 from prune_kit.planning.thresholds import lowest
-from tests.engine.helpers import conv, small_cnn
+from tests.helpers import conv, small_cnn
 
 X = torch.randn(1, 3, 8, 8)
 

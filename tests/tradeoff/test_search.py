@@ -11,10 +11,10 @@ from prune_kit import search
 from prune_kit.planning import analysis, planner
 from prune_kit.tradeoff.page import search_page
 from prune_kit.tradeoff.result import Found, Point
-from tests.engine.helpers import macs, parameters, same_state
-from tests.engine.test_blocks import images, residual_net
-from tests.engine.test_planner import smooth
+from tests.helpers import macs, parameters, same_state
 from tests.latency.fakes import FakeDevice
+from tests.planning.test_blocks import images, residual_net
+from tests.planning.test_planner import smooth
 
 X, DEVICE = torch.zeros(2, 3, 32, 32), FakeDevice()
 

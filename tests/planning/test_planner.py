@@ -13,13 +13,13 @@ from prune_kit import Pruner, prune, report
 from prune_kit.pruner import pruned_copy
 from prune_kit.recovery import repair
 from prune_kit.storage.models import load
-from tests.engine.helpers import macs, parameters, relative_error, same_state
-from tests.engine.test_blocks import images, residual_net, timm_vit
+from tests.helpers import macs, parameters, relative_error, same_state
 from tests.latency.fakes import FakeDevice
+from tests.planning.test_blocks import images, residual_net, timm_vit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
 ALL = {"dimensions": "all", "recover": 0}
-FORMATS = Path(__file__).with_name("formats")
+FORMATS = Path(__file__).parents[1] / "formats" / "earlier"
 
 
 def smooth(count):

@@ -9,7 +9,7 @@ from torch import nn
 from prune_kit import Pruner, prune
 from prune_kit.planning.ranking import Ranking
 from prune_kit.reporting.sensitivity import MaskedGroups
-from tests.engine.helpers import conv, small_cnn
+from tests.helpers import conv, small_cnn
 
 X = torch.randn(4, 3, 8, 8)
 

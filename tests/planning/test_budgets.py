@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from prune_kit import Pruner, prune
-from tests.engine.helpers import conv, macs, parameters, same_state, small_cnn
+from tests.helpers import conv, macs, parameters, same_state, small_cnn
 
 X = torch.randn(1, 3, 8, 8)
 

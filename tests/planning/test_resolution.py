@@ -10,8 +10,8 @@ import transformers
 from torch import nn
 
 from prune_kit import Pruner, load, prune, save
-from tests.engine.helpers import Net, conv, macs, relative_error, small_cnn
-from tests.engine.test_blocks import (
+from tests.helpers import Net, conv, macs, relative_error, small_cnn
+from tests.planning.test_blocks import (
     TINY,
     first,
     hugging_face_resnet,

@@ -10,7 +10,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import prune_kit
 from prune_kit.graph.call import RULES
-from tests.engine.helpers import Net, block, conv, macs, relative_error, shrunk
+from tests.helpers import Net, block, conv, macs, relative_error, shrunk
 
 
 def between(middle, width=16, after=None, **parts):

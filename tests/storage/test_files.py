@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from prune_kit import Pruner, load, prune, save
-from tests.engine.helpers import Net, block, conv, randomise_norms, same_state, small_cnn
+from tests.helpers import Net, block, conv, randomise_norms, same_state, small_cnn
 
 X = torch.linspace(-1, 1, 48).view(1, 3, 4, 4)
-FORMATS = Path(__file__).with_name("formats")
+FORMATS = Path(__file__).parents[1] / "formats" / "earlier"
 
 
 def tiny():
@@ -40,7 +40,7 @@ def test_a_pruner_state_of_format_1_still_loads(granularity):
 
 def test_load_in_a_fresh_process(path):
     code = (
-        "import sys, prune_kit; from tests.engine.helpers import *;"
+        "import sys, prune_kit; from tests.helpers import *;"
         "print(parameters(prune_kit.load(small_cnn(16), sys.argv[1])))"
     )
     result = subprocess.run([sys.executable, "-c", code, path], capture_output=True, check=True, cwd=FORMATS.parents[2])

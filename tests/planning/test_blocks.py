@@ -10,7 +10,7 @@ from torch import nn
 
 from prune_kit import Pruner, load, prune, save
 from prune_kit.model.nested import tensors_in
-from tests.engine.helpers import Net, block, conv, macs, parameters, randomise_norms, relative_error, same_state
+from tests.helpers import Net, block, conv, macs, parameters, randomise_norms, relative_error, same_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
 BLOCKS = {"dimensions": ["blocks"], "recover": 0}

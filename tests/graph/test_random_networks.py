@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.engine.helpers import Net, block, conv, macs, parameters, shrunk
+from tests.helpers import Net, block, conv, macs, parameters, shrunk
 
 
 def random_step(rng, widths):

@@ -12,9 +12,9 @@ from prune_kit import Pruner, export, load, prune, save, search
 from prune_kit.model.example import Example
 from prune_kit.planning.analysis import Analysis
 from prune_kit.reporting.text import describe_cut
-from tests.engine.helpers import macs, parameters, relative_error
-from tests.engine.test_blocks import TINY, first, hugging_face_vit, images, timm_vit, torchvision_vit
-from tests.engine.test_planner import FORMATS, tiny_vit
+from tests.helpers import macs, parameters, relative_error
+from tests.planning.test_blocks import TINY, first, hugging_face_vit, images, timm_vit, torchvision_vit
+from tests.planning.test_planner import FORMATS, tiny_vit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
 MIX = {"dimensions": ["channels", "blocks"], "recover": 0}
