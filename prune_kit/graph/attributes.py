@@ -14,6 +14,7 @@ from prune_kit.graph.channels import FIXED, Channels, Ids
 from prune_kit.graph.numbers import Source
 
 COUNTS_HEADS = re.compile(r"heads?$|^n_?h$", re.IGNORECASE)
+COUNTS_COPIES = re.compile(r"groups$|group_size$|(^|_)rep(s|eats?)?$|_per_(kv|key|group)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,11 @@ def following_attributes(channels: Channels, unit_of: Ids, is_head: np.ndarray) 
     # These reach no op. The forward leaves them to other code, or a cache like that of einops passes an equal number.
     heads = {(module, len(ids)): ids for module, ids in channels.factors if is_head[ids].all()}
     parts = {(module, len(ids)): ids for module, ids in channels.chunks}
+    # A model may call `enable_gqa` on the example, and copy its key-value heads itself when it gets a mask.
+    copies = {(module, len(ids)): ids for module, ids in channels.copies}
     for source in sorted(channels.sources - settled, key=str):
         like = heads if COUNTS_HEADS.search(source.attribute) else parts if source in channels.unread_sources else {}
+        like = copies if COUNTS_COPIES.search(source.attribute) else like
         if (ids := like.get((source.module, source.value))) is not None:
             found.setdefault(source, unit_of[ids])
     for sources, ids in channels.multiples:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prune_kit.graph.numbers import Source
+from prune_kit.graph.reasons import FIXED_WIDTH, SHARES
 from prune_kit.model.layers import Magnitude
 
 FIXED = -1
@@ -59,6 +60,20 @@ class Product(NamedTuple):
     reason: str  # for when nothing tells the factors apart
 
 
+class Sharing(NamedTuple):
+    """Perhaps key-value heads, and the copies of them that the query heads use. Only later ops show that.
+
+    `keys` is None for a single head. `grid` has the ids of all pairs, keys × copies, if they lie along one axis.
+    """
+
+    keys: Ids | None
+    copies: Ids
+    grid: Ids | None
+    module: str
+    place: str
+    stated: bool  # the copies have an axis of their own whose size is an attribute, so they can follow any width
+
+
 class Channels:
     """Gives an id to every position on the axes of a model's tensors, and follows the ids through activations.
 
@@ -86,6 +101,9 @@ class Channels:
         self.unless_heads: list[tuple[Ids, str]] = []
         self.if_used = WeakIdKeyDictionary()  # protections that wait for something to read a tensor
         self.products: list[Product] = []
+        self.sharings: list[Sharing] = []
+        self.fixed_copies: dict[str, str] = {}  # modules whose key-value heads must keep all their copies, and why
+        self.copies: list[tuple[str, Ids]] = []  # those that can go, with the module that made them
         self.factors: list[tuple[str, Ids]] = []  # with the module that made each
         self.chunks: list[tuple[str, Ids]] = []  # one part of each, with the module that made it
         # Integer attributes: all, and those that were the size of an axis, of a fixed axis, or a factor of a size.
@@ -128,14 +146,56 @@ class Channels:
         for source in sorted(self.fixed_sizes & self.sizes.keys(), key=str):
             name = f"{source.module}.{source.attribute}".removeprefix(".")
             self.protect(self.sizes.pop(source), f"the attribute {name} holds their width, and a fixed width too")
-        if not self.products:
-            return
-        root = self._roots()
-        free, head, carries = np.ones(self.count, bool), np.zeros(self.count, bool), np.zeros(self.count, bool)
+        if self.sharings:
+            self._settle_sharings()
+        if self.products:
+            self._settle_products()
+
+    def _free_and_head(self, root: Ids) -> tuple[np.ndarray, np.ndarray]:
+        free, head = np.ones(self.count, bool), np.zeros(self.count, bool)
         for ids, _ in self.protections:
             free[root[ids]] = False
         for ids in self.heads:
             head[root[ids]] = True
+        return free, head
+
+    def _settle_sharings(self) -> None:
+        """Choose between removing key-value heads with all their query heads, and the same query heads of each."""
+        root = self._roots()
+        free, head = self._free_and_head(root)
+        products_of: dict[int, list[Ids]] = {}
+        for product in self.products:
+            for ids in product.factors:
+                products_of.setdefault(root[ids[0]], []).append(product.whole.ravel())
+        losers = []
+        for keys, copies, grid, module, place, stated in self.sharings:
+            pairs = products_of.get(root[copies[0]], []) if grid is None else [grid.ravel()]
+            is_attention = any(head[root[ids]].any() for ids in (copies, *pairs))
+            # The queries and the output have a head's weights for each pair, and the keys and values for each key.
+            # So with one copy left, 4 * keys of those remain, and with one key left, 2 * copies + 2.
+            goes_further = keys is None or not free[root[keys]].any() or 2 * len(keys) <= len(copies) + 1
+            if is_attention and goes_further and free[root[copies]].any() and module not in self.fixed_copies:
+                self.copies.append((module, copies))
+                goes, stays, why = copies, keys, f"{place} {SHARES}"
+            elif is_attention or not stated:
+                goes, stays, why = keys, copies, self.fixed_copies.get(module, f"{place} {FIXED_WIDTH}")
+            else:
+                continue
+            if stays is not None:
+                self.protect(stays, why)
+                losers.append(root[stays])
+            if goes is not None and grid is not None:
+                self.couple(grid if goes is copies else grid.T, goes)
+            if goes is not None and is_attention:
+                self.heads += [goes, *pairs]
+                self.factors += [(module, ids) for ids in pairs]
+        lost = np.concatenate([root[:0], *losers])
+        self.heads = [ids for ids in self.heads if not np.isin(root[ids], lost).all()]
+        self.sharings = []
+
+    def _settle_products(self) -> None:
+        root = self._roots()
+        (free, head), carries = self._free_and_head(root), np.zeros(self.count, bool)
         for whole, factors, inferred, reason in self.products:
             roots = [root[ids] for ids in factors]
             merits = [

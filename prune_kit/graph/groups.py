@@ -6,6 +6,7 @@ so that any of them saves as much as any other.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -198,3 +199,16 @@ def ids_of(channels: Channels, graph: Graph, group: Group) -> Ids:
     axis = next(axis for axis in graph.axes if group.units.start in axis.units)
     inside = (axis.units >= group.units.start) & (axis.units < group.units.stop)
     return channels.owned[axis.tensor][axis.axis][inside]
+
+
+def copies_among(channels: Channels, graph: Graph, reasons: Mapping[Group, str]) -> dict[str, str]:
+    """The modules in which one of these groups is the query heads of shared key-value heads, with its reason."""
+    if not (reasons and channels.copies):
+        return {}
+    unit_of = units_by_id(graph, channels)
+    return {
+        module: reason
+        for module, ids in channels.copies
+        for group, reason in reasons.items()
+        if group.units.start in unit_of[ids]
+    }

@@ -62,7 +62,17 @@ def narrow(call: Call) -> None:
 def _bound_follows(call: Call, ids: Ids, bound: Any) -> bool:
     if bound is None or (isinstance(bound, int) and (bound == 0 or abs(bound) > len(ids))):
         return True
-    return isinstance(bound, int) and call.declare_size(bound, ids[:bound] if bound > 0 else ids[bound:])
+    if not isinstance(bound, int):
+        return False
+    follows = call.declare_size(bound, ids[:bound] if bound > 0 else ids[bound:])
+    return follows or _pins_only_the_end(call, ids, bound)
+
+
+def _pins_only_the_end(call: Call, ids: Ids, position: Any) -> bool:
+    """A position that counts from the end stays right while those after it stay, as a fused key and value do."""
+    if counts_back := isinstance(position, int) and position < 0:
+        call.protect(ids[position:], SLICES)
+    return counts_back
 
 
 def _sliced(call: Call, ids: Ids, item: slice) -> Ids | None:
@@ -96,7 +106,7 @@ def index(call: Call) -> None:
         for ids in (labels[own] for own in range(axis, axis + _axes_taken(item)) if own in labels):
             if isinstance(item, slice) and (taken := _sliced(call, ids, item)) is not None:
                 moved[target] = taken
-            else:
+            elif not _pins_only_the_end(call, ids, item):
                 call.protect(ids, SLICES)
         axis += _axes_taken(item)
         target += looked_up if isinstance(item, Tensor) else not isinstance(item, int)

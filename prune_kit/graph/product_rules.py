@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from prune_kit.graph.call import Call, channels_off, is_parameter, register_rule, tie_runs
+from prune_kit.graph.call import Call, channels_off, is_parameter, register_rule
 from prune_kit.graph.channels import Ids, Labels
 from prune_kit.graph.reasons import COMPUTES_WEIGHT, MIXES, REDUCES, SCALES_BY_WIDTH
+from prune_kit.graph.sharing import share
 
 Keys = Sequence[Hashable]  # a name for each axis, as in einsum
 
@@ -40,6 +41,7 @@ def _contract(call: Call, operands: list[tuple[Tensor, Keys]], result: Keys) -> 
             call.ledger.biases.add(call.ledger.stored[tensor].name)
 
     found: dict[Hashable, Ids | None] = {}
+    broadcast: list[Hashable] = []
     for key, size in sizes.items():
         holders = [(tensor, keys.index(key)) for tensor, keys in operands if key in keys]
         holders = [(tensor, axis) for tensor, axis in holders if tensor.shape[axis] == size]
@@ -54,6 +56,12 @@ def _contract(call: Call, operands: list[tuple[Tensor, Keys]], result: Keys) -> 
             call.ledger.consumed.append(ids)
         elif len(holders) == len(activations) == 2:
             call.ledger.heads.append(ids)
+        elif len(activations) == 2 and summed and len(result) > 3 and key in result[1:-2]:
+            call.ledger.heads.append(ids)
+            broadcast.append(key)
+    for key in broadcast:  # query heads, over which the keys or values are broadcast
+        if (ids := found[key]) is not None:
+            share(call, found[result[result.index(key) - 1]], ids)
     if len(operands) == 2 and summed:
         call.declare_macs(math.prod(sizes.values()), along=found.values())
     return {axis: ids for axis, key in enumerate(result) if (ids := found[key]) is not None}
@@ -131,8 +139,12 @@ def attention(call: Call) -> None:
             labels[rank + axis] = ids
             call.ledger.heads.append(ids)
         for count, own in holders:
-            if count < size and axis == -3 and call.kwargs.get("enable_gqa"):  # a key head goes with its query heads
-                call.couple(own, None if ids is None else tie_runs(call, ids, count))
+            if 1 < count < size:  # enable_gqa
+                keys = call.fixed(count) if own is None else own
+                grid = (call.fixed(size) if ids is None else ids).reshape(count, -1)
+                share(call, keys, call.ledger.new(size // count), grid)
+        if ids is not None and axis == -3 and any(count == 1 for count, _ in holders):
+            share(call, labels.get(rank - 4), ids)
     if (mask := call.argument(3, "attn_mask")) is not None:
         _broadcast_onto(call, labels, (*shape[:-1], key.shape[-2]), mask)
     pairs = math.prod(shape[:-1]) * key.shape[-2]

@@ -23,6 +23,7 @@ FIXED_SPLIT = "splits them at fixed positions"
 FIXED_WIDTH = "ties them to a tensor of fixed width"
 SCALES_BY_WIDTH = "scales by their number"
 FILLS_EMBEDDING = "needs its heads to fill the embedding"
+SHARES = "shares these key-value heads among query heads, which go instead"
 STORES = "stores them in an attribute, for code that was not traced"
 MAY_READ = "never ran on the example, and may read them"
 
@@ -54,6 +55,7 @@ REMEDIES = {
     FIXED_SPLIT: f"use chunk, or {_IN_ATTRIBUTE}",
     FIXED_WIDTH: "make that tensor a parameter or a buffer, unless it is an input",
     FILLS_EMBEDDING: "use nn.MultiheadAttention itself, or scaled_dot_product_attention",
+    SHARES: "none is needed, unless a single query head for each is still too much; then try dimensions='all'",
     STORES: "don't keep the tensor on the module",
     **dict.fromkeys((STATISTICS, MIXES, REDUCES, SCALES_BY_WIDTH), _INEXACT),
 }

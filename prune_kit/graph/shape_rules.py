@@ -13,6 +13,7 @@ from prune_kit.graph.call import Call, channels_off, defer_product, register_rul
 from prune_kit.graph.channels import Ids, Labels
 from prune_kit.graph.pointwise_rules import free_sides, sizes_of
 from prune_kit.graph.reasons import FIXED_PARTS, MERGES, MIXES
+from prune_kit.graph.sharing import copied, may_copy_heads, share
 
 # Following a reshape costs one id for each element of the axes that it merges.
 LONGEST_MERGED_AXIS = 2**22
@@ -120,15 +121,29 @@ def expand(call: Call) -> None:
     if call.name == "expand":
         for axis in sizes.keys() - copies.keys():
             call.declare_size(sizes[axis], labels.get(axis))
-    call.emit(labels | free_sides(call, copies))
+    stated = free_sides(call, copies)
+    before = (1,) * added + tuple(source.shape)
+    grown = [axis for axis, size in enumerate(after) if size > before[axis]]
+    if len(grown) == 1 and may_copy_heads(call, source, axis := grown[0]):
+        if before[axis] > 1:
+            own = call.channels(source).get(axis - added)
+            labels[axis] = copied(call, own, sizes[axis], before[axis], interleaved=False)
+        else:  # a plain number may come from the queries' shape, and the rehearsal shows whether it does
+            labels[axis] = stated[axis] if axis in stated else call.ledger.new(after[axis])
+            share(call, labels.get(axis - 1), labels[axis], stated=axis in stated)
+    call.emit(labels | stated)
 
 
 @register_rule("repeat_interleave")
 def repeat_interleave(call: Call) -> None:
     source, repeats, axis = call.inputs[0], call.argument(1, "repeats"), call.argument(2, "dim")
     if isinstance(repeats, int) and axis is not None:
-        labels = call.channels(source).items()
-        call.emit({own: ids.repeat(repeats) if own == axis % source.ndim else ids for own, ids in labels})
+        labels, axis = call.channels(source), axis % source.ndim
+        if repeats > 1 and may_copy_heads(call, source, axis):
+            labels[axis] = copied(call, labels.get(axis), repeats, source.shape[axis], interleaved=True)
+        elif axis in labels:
+            labels[axis] = labels[axis].repeat(repeats)
+        call.emit(labels)
 
 
 @register_rule("cat", "concat", "concatenate", "stack")

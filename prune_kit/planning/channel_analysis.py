@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from torch import nn
 
 from prune_kit.compat.pytorch import Conv, own_buffers
-from prune_kit.graph.groups import Graph, Protected, build_graph, ids_of
+from prune_kit.graph.groups import Graph, Protected, build_graph, copies_among, ids_of
 from prune_kit.graph.reasons import COMPUTED, DEPENDS, MAY_READ, NEVER_RUNS, NO_RULE
 from prune_kit.graph.tracer import Tracer, trace
 from prune_kit.model.example import Example, training_calls
@@ -25,9 +25,13 @@ class ChannelAnalysis:
     training: list[Example]  # the calls that run in training mode
 
 
-def analyse(model: nn.Module, example: Example, ignored: Collection[str]) -> ChannelAnalysis:
+def analyse(
+    model: nn.Module, example: Example, ignored: Collection[str], fixed_copies: Mapping[str, str] | None = None
+) -> ChannelAnalysis:
+    """`fixed_copies` names the modules whose key-value heads keep their number of query heads, with the reason."""
     tracer = trace(model, example)
     channels = tracer.channels
+    channels.fixed_copies |= fixed_copies or {}
     training, failure = _trace_training(tracer, example)
     channels.settle()
     for name, labels in channels.owned.items():
@@ -50,9 +54,12 @@ def analyse(model: nn.Module, example: Example, ignored: Collection[str]) -> Cha
     }
     _protect_possible_inputs(tracer, unreached, failure)
     graph = build_graph(channels)
-    culprits = rehearse(model, graph, tracer, example, training)
-    for group, fault in culprits.items():
-        channels.protect(ids_of(channels, graph, group), f"{DEPENDS}: when narrower, {fault}")
+    faults = rehearse(model, graph, tracer, example, training)
+    culprits = {group: f"{DEPENDS}: when narrower, {fault}" for group, fault in faults.items()}
+    if pinned := copies_among(channels, graph, culprits):  # whole key-value heads may still be able to go
+        return analyse(model, example, ignored, channels.fixed_copies | pinned)
+    for group, reason in culprits.items():
+        channels.protect(ids_of(channels, graph, group), reason)
     if culprits:
         graph = build_graph(channels)
 

@@ -9,7 +9,7 @@ from fractions import Fraction
 from torch import nn
 
 from prune_kit.compat.pytorch import Conv, own_children, own_parameters
-from prune_kit.graph.attributes import COUNTS_HEADS
+from prune_kit.graph.attributes import COUNTS_COPIES, COUNTS_HEADS
 from prune_kit.graph.layer_rules import drops_whole_groups
 from prune_kit.model.naming import named_modules, named_tensors
 from prune_kit.surgery.edits import SetAttribute
@@ -39,7 +39,14 @@ def following_numbers(model: nn.Module, shapes: Shapes) -> list[SetAttribute]:
             continue  # their sizes follow their tensors anyway
         numbers = {key: value for key, value in vars(module).items() if type(value) is int and value > 0}
         heads = {key: value for key, value in numbers.items() if COUNTS_HEADS.search(key)}
-        keys = [_key(name, f"{child}.weight") for child in own_children(module)] if heads else [_key(name, "bias")]
+        weights = [_key(name, f"{child}.weight") for child in own_children(module)]
+        sides = [
+            pair for key in weights if key in shapes and key in tensors for pair in zip(tensors[key].shape, shapes[key])
+        ]
+        if fewer := _with_fewer_query_heads(numbers, heads, sides):
+            edits += [SetAttribute(name, key, value) for key, value in fewer.items()]
+            continue
+        keys = weights if heads else [_key(name, "bias")]
         groups = _norm_groups(module)
         keys += [_key(name, "weight")] if groups else []
         changes = {
@@ -56,6 +63,22 @@ def following_numbers(model: nn.Module, shapes: Shapes) -> list[SetAttribute]:
             if all(value.denominator == 1 for value in values.values()):
                 edits += [SetAttribute(name, key, int(value)) for key, value in values.items()]
     return edits
+
+
+def _with_fewer_query_heads(
+    numbers: Mapping[str, int], heads: Mapping[str, int], sides: list[_Change]
+) -> dict[str, int]:
+    """The new numbers of attention that kept its key-value heads. Its queries and its output then lost equally much."""
+    copies = {key: value for key, value in numbers.items() if COUNTS_COPIES.search(key) and value > 1}
+    cuts = sorted((old, new) for old, new in sides if new != old)
+    is_grouped = len(set(heads.values())) > 1 or (copies and (heads or any("head" in key for key in numbers)))
+    if not is_grouped or len(cuts) != 2 or len({old - new for old, new in cuts}) > 1:
+        return {}
+    (old, new), most = cuts[0], max(heads.values(), default=0)
+    counts = copies | {key: value for key, value in numbers.items() if value == old or heads.get(key) == most}
+    if any(value * new % old for value in counts.values()):
+        return {}
+    return {key: value * new // old for key, value in counts.items()}
 
 
 def _norm_groups(module: nn.Module) -> list[str]:
