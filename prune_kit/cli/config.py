@@ -39,6 +39,21 @@ def load_file(path: Path) -> dict[str, Any]:
     return config
 
 
+def config_section(config: str, name: str) -> dict[str, Any]:
+    """A section as it is written, which may be in a file of its own."""
+    path = Path(config).expanduser()
+    section = load_file(path).get(name) or {}
+    if isinstance(section, str) and section.lower().endswith(CONFIGS):
+        return load_file(path.parent / section)
+    if not isinstance(section, dict):
+        raise ValueError(f"The {name} section of {config} holds no `key: value` settings.")
+    return section
+
+
+def trainer_precision(config: str) -> Any:
+    return config_section(config, "trainer").get("precision")
+
+
 def _mend(node: yaml.Node, seen: set[int]) -> None:
     if id(node) in seen:
         return
@@ -78,14 +93,14 @@ set_dumper("yaml", _dump_yaml)
 
 def import_callables(options: dict[str, Any]) -> dict[str, Any]:
     """Pruning options with functions and layer types in the place of their import paths, which parse as plain text."""
-    found = {
-        key: _imported(options[key]) for key in ("criterion", "runtime", "schedule") if "." in str(options.get(key))
-    }
+    found = {key: _imported(options[key]) for key in ("criterion", "runtime", "schedule", "task") if key in options}
+    if isinstance(tasks := options.get("task"), dict):
+        found["task"] = {name: _imported(task) for name, task in tasks.items()}
     return with_layer_types(options | found)
 
 
 def _imported(value: Any) -> Any:
-    return import_path(value) if isinstance(value, str) else value
+    return import_path(value) if isinstance(value, str) and "." in value else value
 
 
 def import_path(path: str) -> Any:

@@ -1,20 +1,19 @@
 """The model that a command works on, with its example input and its data."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor, nn
-from torchmetrics import Metric
+from torch import nn
 
-from prune_kit.cli.config import CONFIGS, import_path, load_file
+from prune_kit.calibration.batches import Batches
+from prune_kit.cli.config import CONFIGS, import_path, load_file, trainer_precision
+from prune_kit.cli.feeding import Feed, new_trainer
 from prune_kit.cli.origins import (
     CLASSIFIER,
     TORCHVISION,
@@ -23,16 +22,16 @@ from prune_kit.cli.origins import (
     is_image_folder,
     no_builtin_model,
     parse_section,
+    recorded_classes,
     recorded_specs,
 )
 from prune_kit.cli.pairing import fit_to_data
-from prune_kit.compat.patching import wrapped
-from prune_kit.model.copying import plain_copy
+from prune_kit.model.copying import plain_copy, scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.model.naming import named_modules, nearest
 from prune_kit.model.nested import tensors_in
+from prune_kit.model.samples import mapped
 from prune_kit.recipes import ImageClassifier, ImageFolder
-from prune_kit.recipes.classifier import Scored
 from prune_kit.recipes.hub import hub_card, is_hub_model, lasting_name
 from prune_kit.recipes.networks import torchvision_model
 from prune_kit.storage.models import load
@@ -40,6 +39,7 @@ from prune_kit.storage.paths import is_file, is_folder
 from prune_kit.storage.reading import read
 
 _MISFITS = (RuntimeError, AssertionError, ValueError, IndexError)
+_PRECISIONS = {"float32": "32-true", "float16": "16-true", "bfloat16": "bf16-true"}
 _WEIGHTS = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
 
 
@@ -85,16 +85,25 @@ class LoadedModel:
         arguments, is_config = spec["init_args"], model.lower().endswith(CONFIGS)
         if data and is_image_folder(data) and input_shape and not data["init_args"].get("image_size"):
             data["init_args"]["image_size"] = tuple(input_shape[-2:])
-        fit_to_data(spec, self.specs["data"], new_head=is_config, needs_labels=False)
+        classes = recorded_classes(read(file)) if file and is_file(file) else None
+        fit_to_data(spec, self.specs["data"], new_head=is_config and not classes, needs_labels=False, known=classes)
+        has_names = spec["class_path"] == CLASSIFIER and bool(arguments.get("classes"))
+        self.is_paired = has_names or (is_config and not data)
+        """Whether the data's classes are known to be the model's: one config names both, or the names have matched."""
+        self.precision = _PRECISIONS[dtype] if dtype else trainer_precision(model) if is_config else None
         if not data and (named := self.specs["data"]) and is_image_folder(named) and input_shape:
             named["init_args"]["image_size"] = tuple(input_shape[-2:])  # only now: the old size chose the model's stem
         self.whole = _build(spec)
         from_hub = spec["class_path"] == CLASSIFIER and is_hub_model(arguments.get("arch", ""))
         self._has_weights = bool(file or from_hub or arguments.get("weights") or arguments.get("pretrained"))
+        if isinstance(self.whole, LightningModule):
+            self.whole.configure_model()
         if file is not None:
             load(self.whole, file)
         self.device = _usable(device)
         self.whole.to(self.device, getattr(torch, dtype) if dtype else None).eval()
+        own = str(next(self.whole.parameters(), torch.empty(0)).dtype).removeprefix("torch.")
+        self.precision = self.precision or _PRECISIONS.get(own)
         self.layout = torch.channels_last if channels_last else torch.preserve_format
         self.whole.to(memory_format=self.layout)
         # A hub model's layers keep their own names, though a classifier is around it.
@@ -103,7 +112,6 @@ class LoadedModel:
             raise ValueError(f"The model has no submodule {module!r}. Nearest: {nearest(module, modules)}.")
         self.network = modules[module or ""]
         self.example = self._find_example(input_shape)
-        self.rising: dict[str, bool | None] = {}  # whether higher is better, as each logged torchmetrics object says
 
     @cached_property
     def data(self) -> LightningDataModule | None:
@@ -116,22 +124,28 @@ class LoadedModel:
             return name == "train_dataloader"
         return isinstance(source, LightningDataModule | LightningModule) and is_overridden(name, source)
 
-    def training_batches(self, count: int) -> list[Any]:
-        source: Any = self.data or self.whole
-        source.prepare_data()
-        source.setup("fit")
-        loader: Iterable[Any] = (
-            source.calibration_dataloader() if isinstance(source, ImageFolder) else source.train_dataloader()
-        )
-        return list(islice(loader, count))
+    @cached_property
+    def feed(self) -> Feed:
+        name = next(name for name, module in named_modules(self.whole).items() if module is self.network)
+        return Feed(self.whole, name, self.data, new_trainer(self.device, self.precision, max_epochs=-1))
+
+    def batches(self, count: int | None, options: Mapping[str, Any]) -> Batches:
+        """The training data as a cut with these options divides it, for judging a network by its task."""
+        task, effort = options.get("task"), options.get("effort", "normal")
+        return Batches(self.feed.calls(count), self.example, scratch_copy(self.network), task, effort)
 
     def _find_example(self, shape: list[int] | None) -> Example:
-        own = getattr(self.whole, "example_input_array", None)
+        own, example = getattr(self.whole, "example_input_array", None), None
         if shape is None and own is not None:
             example = Example.of(None, own) if isinstance(own, Mapping) else Example.of(own)
-        else:
-            inputs = self._find_input(shape)
-            example = Example.of(inputs.to(memory_format=self.layout) if inputs.ndim == 4 else inputs)
+        elif shape or isinstance(self.whole, ImageClassifier):
+            example = Example.of(torch.randn(shape or (1, *self.whole.image_shape)))
+        if not isinstance(self.whole, ImageClassifier) and self.has_loader("train_dataloader"):
+            example = self.feed.example(example)
+        example = mapped(
+            example or Example.of(torch.randn(1, 3, 224, 224)),
+            lambda tensor: tensor.to(memory_format=self.layout) if tensor.ndim == 4 else tensor,
+        )
         try:
             example.run(plain_copy(self.network))
         except _MISFITS as error:
@@ -156,54 +170,12 @@ class LoadedModel:
             return False
         return True
 
-    def _find_input(self, shape: list[int] | None) -> Tensor:
-        if shape is not None:
-            return torch.randn(shape)
-        if isinstance(self.whole, ImageClassifier):
-            return torch.randn(1, *self.whole.image_shape)
-        if self.has_loader("train_dataloader"):
-            return next(iter(tensors_in(self.training_batches(1))))
-        return torch.randn(1, 3, 224, 224)
-
     def note_if_untrained(self) -> None:
         if not self._has_weights:
             print("The model's weights are as its constructor made them. Load trained ones with --weights.")
 
     def whole_with(self, network: nn.Module) -> nn.Module:
         return plain_copy(self.whole, {id(self.network): network})
-
-    def validate(self, network: nn.Module, batches: int | None) -> Mapping[str, float]:
-        """What the module's validation logs with `network` in the place of its own; top-1 for a plain network."""
-        whole = self.whole_with(network)
-        dtype = next(network.parameters()).dtype
-        trainer = Trainer(
-            accelerator=self.device.type,
-            devices=1 if self.device.index is None else [self.device.index],
-            precision={torch.float16: "16-true", torch.bfloat16: "bf16-true"}.get(dtype, "32-true"),  # type: ignore[arg-type]
-            limit_val_batches=batches,
-            logger=False,
-            enable_progress_bar=False,
-            enable_checkpointing=False,
-        )
-        try:
-            scored = whole if isinstance(whole, LightningModule) else Scored(whole)
-            with wrapped(scored, "log", self._log):
-                metrics = trainer.validate(scored, datamodule=self.data, verbose=False)[0]
-            if trainer.received_sigterm:  # the Trainer takes the signal, and acts on it only in a fit
-                raise SIGTERMException
-            return metrics
-        finally:
-            whole.to(self.device)  # the Trainer leaves it on the CPU
-
-    def _log(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(value, Metric):
-            self.rising[name] = value.higher_is_better
-        log(name, value, *args, **kwargs)
-
-    def why_unscored(self, batches: int | None) -> str | None:
-        if batches == 0:
-            return "--val_batches 0 leaves validation out"
-        return None if self.has_loader("val_dataloader") else "there is no validation data with labels"
 
 
 def _is_weights_file(name: str) -> bool:
@@ -257,12 +229,3 @@ def _usable(device: str) -> torch.device:
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition(". ")[0]  # PyTorch goes on to list every backend
         raise ValueError(f"The device {device!r} can't be used: {cause}") from error
-
-
-def pick_metric(metrics: Mapping[str, float], name: str | None) -> tuple[str, float]:
-    if not metrics:
-        raise ValueError("The model's validation_step logs no metric.")
-    name = name or next(iter(metrics))
-    if name not in metrics:
-        raise ValueError(f"Validation logs no metric {name!r}. Nearest: {nearest(name, metrics)}.")
-    return name, metrics[name]

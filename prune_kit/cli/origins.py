@@ -13,6 +13,7 @@ from torch import nn
 
 from prune_kit import recipes
 from prune_kit.cli.config import Parser
+from prune_kit.recipes.hub import is_hub_model
 from prune_kit.storage.models import saved_state, write
 
 CLASSIFIER = "prune_kit.recipes.ImageClassifier"
@@ -47,6 +48,14 @@ def recorded_specs(contents: Mapping[str, Any]) -> dict[str, Spec]:
         elif part == "model" and path in [TORCHVISION + name for name in torchvision.models.list_models()]:
             specs[part] = {"class_path": path, "init_args": arguments}
     return specs
+
+
+def recorded_classes(contents: Mapping[str, Any]) -> list[str] | None:
+    """The names of the classes, by number, that the file's model has learnt. A pretrained head has its own."""
+    model, data = (recorded_specs(contents).get(part, {}).get("init_args", {}) for part in _KEYS)
+    is_pretrained = model.get("weights") or is_hub_model(str(model.get("arch")))
+    names = model.get("classes") or (None if is_pretrained else data.get("classes"))
+    return list(names) if names else None
 
 
 def no_builtin_model(path: str) -> str:

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from prune_kit.storage.atomic import atomic_write
-from prune_kit.storage.paths import PathLike, is_folder, is_local, locate
+from prune_kit.storage.paths import PathLike, is_file, is_folder, is_local, locate
 
 
 class Outputs:
@@ -39,6 +40,13 @@ class Outputs:
     def writing(self, path: str) -> AbstractContextManager[PathLike]:
         """Where to write the result for `path`. At a default path, it goes into place once it is whole."""
         return nullcontext(path) if self._named else atomic_write(path, keep_earlier=True)
+
+
+def unused_name(path: str, note: str) -> str:
+    """Such as pruned-interrupted.pt, or else pruned-interrupted-2.pt."""
+    stem, suffix = os.path.splitext(path)
+    names = (f"{stem}-{note}{f'-{number}' * (number > 1)}{suffix}" for number in count(1))
+    return next(name for name in names if not (is_file(name) or is_folder(name)))
 
 
 def _texts(value: Any) -> Iterator[str]:

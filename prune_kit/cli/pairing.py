@@ -15,16 +15,26 @@ from prune_kit.recipes.networks import preprocessing_of, pretrained_labels
 
 
 def fit_to_data(
-    model: Spec | Namespace, data: Spec | Namespace | None, *, new_head: bool, needs_labels: bool = True
+    model: Spec | Namespace,
+    data: Spec | Namespace | None,
+    *,
+    new_head: bool,
+    needs_labels: bool = True,
+    known: list[str] | None = None,
 ) -> None:
-    """Fill in what each leaves open, and check the rest. With `new_head`, the data may bring classes of its own."""
+    """Fill in what each leaves open, and check the rest.
+
+    With `new_head`, the data may bring classes of its own. `known` are the classes that a file of weights names.
+    """
     arguments: Any = model.get("init_args")
     if model["class_path"] == CLASSIFIER and (arch := arguments.get("arch")) and is_hub_model(arch):
         arguments["arch"] = lasting_name(arch)
+    if model["class_path"] == CLASSIFIER and known and not arguments.get("classes"):
+        arguments["classes"] = known
     if data is None:
         return
     if is_image_folder(data):
-        _fit_folder(model, data["init_args"], new_head, needs_labels)
+        _fit_folder(model, data["init_args"], new_head, needs_labels, known)
     if model["class_path"] != CLASSIFIER:
         return
     source = instantiate(LightningDataModule, data.as_dict() if isinstance(data, Namespace) else data)
@@ -38,7 +48,9 @@ def fit_to_data(
         raise ValueError(f"The model has image_shape={arguments['image_shape']}, but the data has {shape}.")
 
 
-def _fit_folder(model: Spec | Namespace, folder: Any, new_head: bool, needs_labels: bool) -> None:
+def _fit_folder(
+    model: Spec | Namespace, folder: Any, new_head: bool, needs_labels: bool, known: list[str] | None
+) -> None:
     path, own = model["class_path"], model["init_args"]
     arch = own.get("arch", "") if path == CLASSIFIER else path.removeprefix(TORCHVISION)
     if path == CLASSIFIER or (path.startswith(TORCHVISION) and not folder.get("preprocessing")):
@@ -51,14 +63,17 @@ def _fit_folder(model: Spec | Namespace, folder: Any, new_head: bool, needs_labe
         return
 
     labels = pretrained_labels(arch, own.get("weights"))
-    saved = own.get("classes") if path == CLASSIFIER else None
+    saved = own.get("classes") if path == CLASSIFIER else known
     keeps_head = labels is not None and (own.get("num_classes") or len(found if new_head else labels)) == len(labels)
     if saved:
         classes = saved if set(found) <= set(saved) else None
     elif set(found) <= set(folder.get("classes") or ()):
         classes = folder["classes"]
-    else:
-        classes = match_classes(labels or [], found) if keeps_head else found
+    elif keeps_head:
+        classes = match_classes(labels or [], found)
+    else:  # outputs with no names can be told apart only if there is a folder for each
+        count = own.get("num_classes") if path == CLASSIFIER and not new_head else None
+        classes = found if count in (None, len(found)) else None
     if classes is None:
         strange = [name for name in found if name not in (saved or match_classes(labels or [], [name]) or ())]
         problem = f"The model has no class called {[*strange, *found][0]!r}, as {folder['root']} has"

@@ -7,13 +7,15 @@ from typing import Any
 from torch import nn
 
 import prune_kit
-from prune_kit.cli.loaded import LoadedModel, pick_metric
+from prune_kit.cli.loaded import LoadedModel
 from prune_kit.cli.origins import save_with_origin
 from prune_kit.cli.outputs import Outputs
+from prune_kit.cli.scoring import Score, Validation
 from prune_kit.compat.extras import require
 from prune_kit.options import check_count
 from prune_kit.reporting.metrics import should_rise
 from prune_kit.storage.atomic import atomic_write
+from prune_kit.tasks.drift import FEWEST_SAMPLES
 from prune_kit.tradeoff.page import search_page
 from prune_kit.tradeoff.result import Found
 
@@ -28,7 +30,7 @@ def search(
     max_drop: float | None = None,
     speedups: list[float] | None = None,
     output: str = "search",
-    calibration_batches: int = 16,
+    calibration_batches: int | None = None,
     metric: str | None = None,
     higher_is_better: bool | None = None,
     val_batches: int | None = None,
@@ -39,36 +41,37 @@ def search(
         max_drop: How far the metric may worsen, in its own units: 0.01 is one point of accuracy.
         speedups: The speed-ups to try, such as '[1.5,2]'. By default they are chosen by max_drop.
         output: The folder for pruned.pt, search.json and search.html.
-        calibration_batches: How many training batches to calibrate on.
-        metric: The logged metric. By default, the first that validation logs. Data with no labels gives agreement with
-            the dense model.
+        calibration_batches: How many training batches to calibrate on. By default, as many as the effort affords.
+        metric: The logged metric. By default, the first that validation logs. Data with no labels gives the task's
+            metric, against the dense model.
         higher_is_better: Which way the metric is better. By default, what its torchmetrics object or its name says.
-        val_batches: How many validation batches to score on, or 0 for agreement. By default, all.
+        val_batches: How many validation batches to score on, or 0 for the task's metric. By default, all.
     """
     require("plot", "The search's page")
-    check_count("calibration_batches", calibration_batches)
+    check_count("calibration_batches", 1 if calibration_batches is None else calibration_batches)
     check_count("val_batches", val_batches or 0, lowest=0)
     if not loaded.has_loader("train_dataloader"):
         raise ValueError("search needs data to calibrate on. Give --data, such as a folder of photos with no labels.")
     _paths(output, outputs)
 
-    sign = 1
-    if not (cause := loaded.why_unscored(val_batches)):
-        metric, _ = pick_metric(loaded.validate(loaded.network, _TRIAL_BATCHES), metric)
-        sign = _sign(metric, higher_is_better, loaded)
+    validation, sign, scores = Validation(loaded, val_batches, options["task"]), 1, list[Score]()
+    if trial := validation.first_score(metric, _TRIAL_BATCHES):
+        metric, sign = trial.metric, _sign(trial.metric, higher_is_better, validation)
     elif metric or higher_is_better is not None:
         flag = "--metric" if metric else "--higher_is_better"
-        raise ValueError(f"{flag} can't be used, since {cause}. Without it, search goes by agreement.")
+        raise ValueError(
+            f"{flag} can't be used, since {validation.obstacle}. Without it, search goes by the task's metric."
+        )
 
     def evaluate(network: nn.Module) -> float:
-        return sign * pick_metric(loaded.validate(network, val_batches), metric)[1]
+        scores.append(validation.score(network, metric))
+        return sign * scores[-1].value
 
     loaded.note_if_untrained()
-    batches = loaded.training_batches(calibration_batches)
     found = prune_kit.search(
         loaded.network,
         loaded.example,
-        batches,
+        loaded.feed.calls(calibration_batches),
         evaluate=evaluate if metric else None,
         max_drop=max_drop,
         speedups=speedups,
@@ -76,6 +79,8 @@ def search(
     )
     if metric:
         found.metric_name = metric if sign > 0 else f"-{metric}"
+        found.samples = scores[0].samples
+        found.notes += [scores[0].basis] * (found.samples < FEWEST_SAMPLES or found.best is found.points[0])
     print(found)
     if not found.interrupted:
         _write(found, loaded, output, outputs)
@@ -99,9 +104,9 @@ def _write(found: Found, loaded: LoadedModel, folder: str, outputs: Outputs) -> 
     print(f"Wrote {', '.join(paths)}")
 
 
-def _sign(metric: str, given: bool | None, loaded: LoadedModel) -> int:
+def _sign(metric: str, given: bool | None, validation: Validation) -> int:
     """The search wants a number that should rise."""
-    for rises in (given, loaded.rising.get(metric.partition("/dataloader_idx_")[0]), should_rise(metric)):
+    for rises in (given, validation.rising.get(metric.partition("/dataloader_idx_")[0]), should_rise(metric)):
         if rises is not None:
             return 1 if rises else -1
     raise ValueError(

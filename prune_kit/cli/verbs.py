@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from inspect import signature
 from json import dumps
 from pathlib import Path
@@ -13,18 +14,23 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from torch import nn
 from tqdm import tqdm
 
 import prune_kit
 from prune_kit import reporting
+from prune_kit.calibration.judge import Judge
 from prune_kit.callbacks import PruningCallback
-from prune_kit.cli.config import Parser, import_callables
-from prune_kit.cli.loaded import LoadedModel, pick_metric
+from prune_kit.cli.config import CONFIGS, Parser, config_section, import_callables
+from prune_kit.cli.loaded import LoadedModel
 from prune_kit.cli.origins import save_with_origin
-from prune_kit.cli.outputs import Outputs
+from prune_kit.cli.outputs import Outputs, unused_name
+from prune_kit.cli.scoring import Score, Validation
 from prune_kit.cli.search import search
 from prune_kit.compat.extras import require
-from prune_kit.options import Options, check_count
+from prune_kit.model.copying import scratch_copy
+from prune_kit.model.naming import nearest
+from prune_kit.options import TARGETS, Options, check_count
 from prune_kit.pruner import pruned_copy
 from prune_kit.reporting.figures import sensitivity_figure
 from prune_kit.reporting.sensitivity import MaskedGroups
@@ -60,12 +66,12 @@ def sensitivity(
     plot: str | None = "sensitivity.png",
     json: bool = False,
 ) -> None:
-    """Prune one group at a time, and score the model on validation data.
+    """Prune one group at a time, and score the model on validation data, or with no labels by its task.
 
     Args:
         fractions: The shares of each group's channels to remove.
         metric: The logged metric to show. By default, the first that validation logs.
-        val_batches: How many validation batches to score each model on.
+        val_batches: How many batches to score each model on.
         plot: The picture to write, or null for none.
     """
     check_count("val_batches", val_batches)
@@ -74,22 +80,39 @@ def sensitivity(
     if plot is not None:
         require("plot", "The plot, which --plot null leaves out,")
         plot = _checked_output(outputs, plot, ".png", ".svg", ".pdf")
-    if not loaded.has_loader("val_dataloader"):
-        raise ValueError("sensitivity needs validation data with labels. Give a run's config as the model, or --data.")
+    validation = Validation(loaded, val_batches, options["task"])
+    if baseline := validation.first_score(metric):
+        score, basis = partial(validation.score, metric=baseline.metric), baseline.basis
+    elif metric or not loaded.has_loader("train_dataloader"):
+        need = "--metric can't be used" if metric else "sensitivity needs --data, or a run's config as the model"
+        raise ValueError(f"{need}, since {validation.obstacle}.")
+    else:
+        batches = loaded.batches(val_batches, options)
+        score = partial(_task_score, Judge(batches, batches.held_out + batches.fitted))  # nothing is fitted here
+        baseline = score(loaded.network)
+        basis = baseline.basis.replace(" validation", "", 1)
     trials = MaskedGroups(loaded.network, loaded.example, fractions, **options)
-    metric, baseline = pick_metric(loaded.validate(loaded.network, val_batches), metric)
     groups: dict[str, dict[str, Any]] = {}
     for name, removed, masked in tqdm(trials, desc="Sensitivity", unit="model"):
         group = groups.setdefault(name, {"name": name, "removed": [], "values": []})
         group["removed"].append(removed)
-        group["values"].append(loaded.validate(masked, val_batches)[metric])
-    result = {"metric": metric, "baseline": baseline, "fractions": fractions, "groups": list(groups.values())}
-    print(dumps(result, indent=2) if json else format_sensitivity(result))
+        group["values"].append(score(masked).value)
+    result = {"metric": baseline.metric, "baseline": baseline.value, "samples": baseline.samples}
+    result |= {"fractions": fractions, "groups": list(groups.values())}
+    print(dumps(result, indent=2) if json else f"{format_sensitivity(result)}\n{basis}")
     if plot is not None:
         with outputs.writing(plot) as path, atomic_write(path) as temporary:
             sensitivity_figure(result).savefig(temporary, dpi=150)
         if not json:
             print(f"Wrote {plot}")
+
+
+def _task_score(judge: Judge, network: nn.Module) -> Score:
+    with torch.no_grad():
+        drift = judge.drift(scratch_copy(network).float())
+    if drift is None:
+        raise ValueError("This model's outputs can't be compared with the dense model's, so it needs validation data.")
+    return Score(" or ".join(dict.fromkeys(one.metric for one in drift.outputs)), drift.worst.value, drift.samples)
 
 
 def prune(
@@ -98,7 +121,7 @@ def prune(
     outputs: Outputs,
     *,
     output: str = "pruned.pt",
-    calibration_batches: int = 16,
+    calibration_batches: int | None = None,
     metric: str | None = None,
     val_batches: int | None = None,
 ) -> None:
@@ -106,34 +129,30 @@ def prune(
 
     Args:
         output: The file to write, for prune_kit.load and the other commands.
-        calibration_batches: How many training batches to refit on, or 0 for none.
+        calibration_batches: How many training batches to use, or 0 for none. By default, all that the effort affords.
         metric: The logged metric to show. By default, the first that validation logs.
         val_batches: How many validation batches to score on, or 0 for none. By default, all.
     """
     output = _checked_output(outputs, output, ".pt", ".pth", ".safetensors")
     Options.parse(options)  # before the data is read
-    check_count("calibration_batches", calibration_batches, lowest=0)
+    check_count("calibration_batches", calibration_batches or 0, lowest=0)
     check_count("val_batches", val_batches or 0, lowest=0)
-    scored = not (cause := loaded.why_unscored(val_batches))
-    if metric and cause:
-        warnings.warn(f"{metric} is not shown, since {cause}.", stacklevel=1)
-    score_before = score_after = None
-    if scored:
-        metric, score_before = pick_metric(loaded.validate(loaded.network, val_batches), metric)
-    calibrated = calibration_batches > 0 and loaded.has_loader("train_dataloader")
-    batches = loaded.training_batches(calibration_batches) if calibrated else None
-    engine = pruned_copy(loaded.network, loaded.example, batches, **options)
-    small = engine.model
+    validation = Validation(loaded, val_batches, options["task"])
+    if not (dense := validation.first_score(metric)) and metric:
+        warnings.warn(f"{metric} is not shown, since {validation.obstacle}.", stacklevel=1)
+    calibrated = calibration_batches != 0 and loaded.has_loader("train_dataloader")
+    calls = loaded.feed.calls(calibration_batches) if calibrated else None
+    engine = pruned_copy(loaded.network, loaded.example, calls, **options)
+    small, cut = engine.model, describe_cut(engine.summary(), trains_on=False)
+    if engine.was_interrupted:  # worth keeping, but it must not pass for the finished model
+        save_with_origin(loaded.whole_with(small), loaded.specs, output := unused_name(output, "interrupted"))
+        print(*cut, f"The recovery was interrupted. Wrote {output}, with the best state that it had reached.", sep="\n")
+        raise KeyboardInterrupt
     with outputs.writing(output) as path:
         save_with_origin(loaded.whole_with(small), loaded.specs, path)
-    if scored:
-        _, score_after = pick_metric(loaded.validate(small, val_batches), metric)
+    scores = (dense.metric, dense.value, validation.score(small, dense.metric).value) if dense else ()
     before, after = (measure(network, loaded.example) for network in (loaded.network, small))
-    print(
-        format_table(before, after, metric if scored else None, score_before, score_after),
-        *describe_cut(engine.summary()),
-        sep="\n",
-    )
+    print(format_table(before, after, *scores), *([dense.basis] if dense else []), *cut, sep="\n")
     loaded.note_if_untrained()
     if not calibrated:
         remedy = "raise --calibration_batches" if loaded.has_loader("train_dataloader") else "give --data"
@@ -143,29 +162,29 @@ def prune(
 
 def export(
     loaded: LoadedModel,
+    options: dict[str, Any],
     outputs: Outputs,
     *,
     output: str = "model.onnx",
     dynamic_batch: bool = True,
     int8: bool = False,
-    calibration_batches: int = 4,
+    calibration_batches: int | None = None,
 ) -> None:
     """Write the model for deployment, and check the file against it.
 
     Args:
         output: A .onnx file, checked in ONNX Runtime, or a .pt2 file for torch.export.load.
         dynamic_batch: Let the file take any batch size.
-        calibration_batches: How many training batches to quantise on.
+        calibration_batches: How many training batches to quantise on. By default, as many as the ranges need.
     """
     output = _checked_output(outputs, output, *((".onnx",) if int8 else (".onnx", ".pt2")))
-    check_count("calibration_batches", calibration_batches)
+    check_count("calibration_batches", 1 if calibration_batches is None else calibration_batches)
     if int8 and not loaded.has_loader("train_dataloader"):
         raise ValueError("--int8 needs inputs to find the range of each activation. Give --data, such as a folder.")
     loaded.note_if_untrained()
-    batches = loaded.training_batches(calibration_batches) if int8 else None
-    network, example = loaded.network, loaded.example
+    options |= {"int8": int8, "calibration": loaded.feed.calls(calibration_batches) if int8 else None}
     with outputs.writing(output) as path:
-        result = prune_kit.export(network, example, path, int8=int8, calibration=batches, dynamic_batch=dynamic_batch)
+        result = prune_kit.export(loaded.network, loaded.example, path, dynamic_batch=dynamic_batch, **options)
     print(replace(result, path=output))
 
 
@@ -197,10 +216,10 @@ def _newest_checkpoint(run: str) -> str:
 
 _VERBS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "inspect": (inspect, _LIMITS),
-    "sensitivity": (sensitivity, ("criterion", "ignore")),
+    "sensitivity": (sensitivity, ("criterion", "ignore", "task")),
     "prune": (prune, tuple(signature(Options).parameters)),
     "search": (search, (*_LIMITS, "criterion", "runtime", "recover", "task", "effort")),
-    "export": (export, ()),
+    "export": (export, ("task",)),
     "report": (report, ()),
 }
 
@@ -224,6 +243,9 @@ def run(verb: str, args: list[str]) -> None:
         skipped = signature(PruningCallback).parameters.keys() - option_names
         parser.add_class_arguments(PruningCallback, skip=skipped, instantiate=False, as_group=False)
     given = parser.parse_args(args).as_dict()
+    if option_names and given["model"].lower().endswith(CONFIGS):
+        defaults = _defaults_in_config(given, verb, option_names)
+        given = parser.parse_args(args, parser.parse_object(defaults | {"model": given["model"]})).as_dict()
     keywords = {key: given[key] for key in own}
     torch.manual_seed(0)
     with _quiet_lightning():
@@ -237,6 +259,18 @@ def run(verb: str, args: list[str]) -> None:
             read = [value for key, value in given.items() if key not in ("output", "plot")]
             keywords["outputs"] = Outputs(args, [read, needs_model and keywords["loaded"].specs], named=named)
         function(**keywords)
+
+
+def _defaults_in_config(given: dict[str, Any], verb: str, names: tuple[str, ...]) -> dict[str, Any]:
+    """The options in the config's pruning section. Its way of cutting belongs to its target, and goes with that."""
+    section, left_out = config_section(given["model"], "pruning"), set[str]()
+    if verb != "prune" or any(given[target] is not None for target in TARGETS):
+        left_out = {*TARGETS, "granularity", "criterion", "scope"}
+        left_out |= {"runtime"} if verb == "prune" and given["speedup"] is None else set()
+    known = signature(PruningCallback).parameters
+    for key in section.keys() - known:
+        raise ValueError(f"{given['model']} has no such option as pruning.{key}. Nearest: {nearest(str(key), known)}.")
+    return {key: value for key, value in section.items() if key in names and key not in left_out}
 
 
 def _checked_output(outputs: Outputs, path: str, *suffixes: str) -> str:

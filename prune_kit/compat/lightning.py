@@ -119,3 +119,9 @@ def spawns(trainer: Trainer) -> bool:
     from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
     return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+
+
+def attach(trainer: Trainer, module: Any, data: Any) -> None:
+    """Connect a module and its data as `fit` does before any hook runs, so that the strategy can transfer batches."""
+    trainer.strategy.connect(module)
+    trainer._data_connector.attach_data(module, datamodule=data)

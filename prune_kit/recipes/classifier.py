@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchmetrics.functional.classification import multiclass_accuracy
 
 from prune_kit.callbacks.length import elapsed_fraction, has_other_limit
+from prune_kit.model.example import Example
 from prune_kit.model.nested import logits_of
 from prune_kit.recipes.hub import is_hub_model
 from prune_kit.recipes.networks import IMAGE_SHAPE, card_of, classifier_network, preprocessing_of
@@ -44,6 +45,21 @@ class Scored(LightningModule):
         accuracy = multiclass_accuracy(logits.argmax(1), labels, average="micro", validate_args=False)
         metrics = {f"{stage}_acc": accuracy, f"{stage}_loss": F.cross_entropy(logits, labels)}
         self.log_dict(metrics, prog_bar=True, sync_dist=True, batch_size=len(labels))
+
+
+def classes_scored(network: nn.Module, batch: Any) -> int:
+    """How many classes `Scored` would tell apart in this batch, or 0 if it has no class labels that fit the network."""
+    if not (isinstance(batch, list | tuple) and len(batch) == 2 and all(isinstance(one, Tensor) for one in batch)):
+        return 0
+    inputs, labels = batch
+    if labels.shape != inputs.shape[:1] or labels.dtype != torch.long:
+        return 0
+    try:
+        logits = logits_of(Example((inputs[:2],)).run(network))
+    except (ValueError, TypeError):
+        return 0
+    fits = logits.shape[:-1] == labels[:2].shape and labels.min() >= 0 and max(labels.max(), 1) < logits.shape[1]
+    return logits.shape[1] if fits else 0
 
 
 class ImageClassifier(Scored):

@@ -16,6 +16,7 @@ from prune_kit.recipes.hub import Transform
 from prune_kit.recipes.images import images_under, open_image, warn_left_out
 from prune_kit.recipes.layout import Layout, loose_images, subfolders
 from prune_kit.recipes.networks import IMAGE_SHAPE, card_of
+from prune_kit.recipes.order import spread
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet, which pretrained weights expect
 _NO_LABEL = -1
@@ -125,15 +126,19 @@ class ImageFolder(ImageData):
         return DataLoader(dataset, num_workers=self.num_workers, **self._train_options(dataset))
 
     def calibration_dataloader(self) -> DataLoader:
-        """The training images, shuffled, and prepared as they will be in use."""
-        options: dict[str, Any] = self._train_options(dataset := self._dataset(self._train)) | {"drop_last": False}
-        return DataLoader(dataset, num_workers=self.num_workers, **options)
+        """The training images, prepared as they will be in use."""
+        return self._spread_loader(self._train)
 
     def val_dataloader(self) -> DataLoader:
-        return DataLoader(self._dataset(self._val), self.batch_size, num_workers=self.num_workers)
+        return self._spread_loader(self._val)
 
     def test_dataloader(self) -> DataLoader:
-        return DataLoader(self._dataset(self._test), self.batch_size, num_workers=self.num_workers)
+        return self._spread_loader(self._test)
+
+    def _spread_loader(self, samples: _Samples) -> DataLoader:
+        """Whoever reads only its first batches still gets all the classes."""
+        dataset, order = self._dataset(sorted(samples)), spread(range(len(samples)))
+        return DataLoader(dataset, self.batch_size, sampler=order, num_workers=self.num_workers)
 
 
 def _resize_to_cover(size: list[int], image: Any) -> Any:

@@ -130,3 +130,69 @@ class Interrupted(Module):
 
     def on_train_epoch_end(self):
         raise_signal(self.signal)
+
+
+class Scans(LightningDataModule):
+    """The loader gives pixels up to 255 after their ids, and a hook scales them."""
+
+    def train_dataloader(self):
+        rows = [{"id": torch.ones(4, 6, 6), "scan": image * 50 + 100, "label": y} for image, y in zip(*samples())]
+        return DataLoader(rows, 16)
+
+    val_dataloader = train_dataloader
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch | {"scan": (batch["scan"] - 100) / 50}
+
+
+class ByKey(Module):
+    """`door` is the way in which its step reaches the network."""
+
+    def __init__(self, door: str = "call"):
+        super().__init__()
+        self.door = door
+
+    def training_step(self, batch):
+        run = {"call": self, "forward": self.forward, "net": self.net}[self.door]
+        return F.cross_entropy(run(batch["scan"]), batch["label"])
+
+    def validation_step(self, batch):
+        self.log("val_bytes", float(self(batch["scan"]).element_size()))
+
+
+class NoForward(ByKey):
+    forward = LightningModule.forward
+    validation_step = LightningModule.validation_step
+
+
+class ScalesInside(Module):
+    def forward(self, images):
+        return self.net(images / 4)
+
+    def training_step(self, batch):
+        return F.cross_entropy(self.net(batch[0] / 4), batch[1])
+
+
+class Sorted(Data):
+    def train_dataloader(self):
+        images, labels = samples()
+        return DataLoader(TensorDataset(images[labels.argsort()], labels.sort().values), 8)
+
+
+class Pictures(Data):
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(samples()[0], samples()[0]), 16)
+
+
+def denoiser():
+    return nn.Sequential(nn.Conv2d(4, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 4, 1))
+
+
+def always_first(outputs=4, channels=4):
+    layers = nn.Conv2d(channels, 32, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, outputs)
+    layers[-1].bias.data[0] += 10
+    return nn.Sequential(*layers)
+
+
+def distance(pruned, dense):
+    return (pruned - dense).square().mean()

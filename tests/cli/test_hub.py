@@ -161,7 +161,7 @@ def test_photos_take_the_input_shape(command, model):
     options = "--keep_macs 0.7 --calibration_batches 0 --data.num_workers 0"
     command(f"prune {model} --data photos --input_shape [1,3,32,48] {options}")
     for shape, size in ((None, (32, 48)), ([1, 3, 56, 40], (56, 40))):
-        (images, _), *_ = LoadedModel("pruned.pt", input_shape=shape).training_batches(1)
+        images, _ = next(LoadedModel("pruned.pt", input_shape=shape).feed.calls())
         assert images.shape[2:] == size
 
 
@@ -169,7 +169,7 @@ def test_photos_take_the_classifiers_shape(command):
     write_images(Path("photos"))
     data = "{class_path: prune_kit.recipes.ImageFolder, init_args: {root: photos, num_workers: 0}}"
     Path("run.yaml").write_text(f"model: {{arch: squeezenet1_1, image_shape: [3, 32, 48]}}\ndata: {data}")
-    assert LoadedModel("run.yaml").training_batches(1)[0][0].shape[2:] == (32, 48)
+    assert next(LoadedModel("run.yaml").feed.calls())[0].shape[2:] == (32, 48)
 
 
 @pytest.mark.parametrize("line", ["fit --config run.yaml", "inspect run.yaml"])

@@ -144,7 +144,7 @@ def test_an_export_that_disagrees_leaves_the_old_file(command, monkeypatch):
         (f"prune {NETWORK} --keep_macs 0.5 --output small.onnx", "must end in .pt"),
         (f"prune {MODULE} --keep_macs 0.5 --val_batches -1", "val_batches must be"),
         (f"search {MODULE} --val_batches -1", "val_batches must be"),
-        (f"sensitivity {NETWORK}", "needs validation data"),
+        (f"sensitivity {NETWORK}", "needs --data"),
         (f"sensitivity {MODULE} --metric loss", "Nearest: 'val_loss'"),
         (f"export {NETWORK} --output model.engine", ".onnx or .pt2"),
         (

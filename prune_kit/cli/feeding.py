@@ -1,0 +1,164 @@
+"""Feeds a model as `fit` does: through the data's hooks, at the run's precision, with what training_step passes on."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+from torch.utils.data import DataLoader
+
+from prune_kit.callbacks.discovery import Usage, arguments_of, discover
+from prune_kit.callbacks.dry_run import Step, copied, transferred
+from prune_kit.compat.lightning import attach
+from prune_kit.compat.patching import replaced
+from prune_kit.compat.pytorch import tree_map_only
+from prune_kit.model.copying import plain_copy, scratch_copy
+from prune_kit.model.example import Example
+from prune_kit.model.naming import named_modules
+from prune_kit.model.nested import tensors_in
+from prune_kit.model.padding import parameter_names
+from prune_kit.model.samples import is_image_list
+from prune_kit.recipes import ImageClassifier, ImageFolder
+from prune_kit.recipes.order import spread_loader
+
+_TARGET_NAMES = ("label", "labels", "target", "targets")  # a forward may take these, to return a loss
+_BATCHES_TRIED = 8  # training_step may skip some
+
+
+def new_trainer(device: torch.device, precision: Any, **options: Any) -> Trainer:
+    """One that writes and shows nothing."""
+    return Trainer(
+        accelerator=device.type,
+        devices=1 if device.index is None else [device.index],
+        precision=precision,
+        logger=False,
+        enable_progress_bar=False,
+        enable_checkpointing=False,
+        **options,
+    )
+
+
+def spread_loaders(loaders: Any) -> Any:
+    return tree_map_only(DataLoader, spread_loader, loaders)
+
+
+class Feed:
+    """The training data of `whole`, as inputs of its submodule called `network`. All that runs is a copy."""
+
+    def __init__(self, whole: nn.Module, network: str, data: LightningDataModule | None, trainer: Trainer) -> None:
+        self._trainer, self._data, self._name = trainer, data, network
+        self._network = scratch_copy(named_modules(whole)[network])
+        module = plain_copy(whole) if isinstance(whole, LightningModule) else LightningModule()
+        self._module: Any = trainer.precision_plugin.convert_module(module)
+        trainer.state.fn, trainer.training = TrainerFn.FITTING, True
+
+    def calls(self, count: int | None = None) -> Iterator[Any]:
+        """The first `count` batches or all, read as they are needed, and spread over the whole of the data."""
+        take = self._way_in[0]
+        return islice((call for batch in self.batches() if (call := take(batch)) is not None), count)
+
+    def example(self, given: Example | None) -> Example:
+        """The `given` call, or else the first batch's. It also has what only training runs, and what is a teacher."""
+        example, usage = given or self._way_in[1], self._start[1]
+        return replace(example, training=usage.traced.training, outside=usage.traced.outside) if usage else example
+
+    def batches(self, stage: str = "train") -> Iterator[Any]:
+        """As training_step or validation_step gets them."""
+        trainer, owners = self._trainer, [owner for owner in (self._data, self._module) if owner is not None]
+        attach(trainer, self._module, self._data)
+        for owner in owners:
+            owner.prepare_data()
+        for owner in owners:
+            owner.setup("fit")
+        is_folder = stage == "train" and isinstance(self._data, ImageFolder)
+        loaders = getattr(owners[0], f"{'calibration' if is_folder else stage}_dataloader")()
+        mode: Any = "max_size_cycle" if stage == "train" else "sequential"
+        for batch, *_ in CombinedLoader(spread_loaders(loaders), mode):
+            if batch is not None:
+                owners[0].trainer = trainer  # a validation since the last batch has put its own there
+                trainer.training = stage == "train"
+                yield transferred(trainer, trainer.precision_plugin.convert_input(batch))
+
+    @cached_property
+    def _start(self) -> tuple[Any, Usage | None]:
+        """The first batch that training_step takes, and what it does with it."""
+        has_step = is_overridden("training_step", self._module) and not isinstance(self._module, ImageClassifier)
+        batch = None
+        for place, batch in enumerate(islice(self.batches(), _BATCHES_TRIED if has_step else 1)):
+            if has_step and (usage := self._discover(batch, place)):
+                return batch, usage
+        if batch is None:
+            raise ValueError("The training data holds no batch.")
+        return batch, None
+
+    def _discover(self, batch: Any, place: int) -> Usage | None:
+        if not (weights := [weight for weight in self._module.parameters() if weight.requires_grad]):
+            return None
+        self._trainer.optimizers = [torch.optim.SGD(weights)]  # it never steps, and only says which weights train
+        with suppress(ValueError):  # the step needs a real run, and the forward may still take the batch
+            return discover(self._trainer, self._name, batch, place, {})
+        return None
+
+    @cached_property
+    def _way_in(self) -> tuple[Callable[[Any], Any], Example]:
+        """How a batch becomes a call, and the first call. The forward comes first, since an export runs that."""
+        batch, usage = self._start
+        if usage:
+            take = partial(self._arguments, scratch_copy(self._module), usage)
+            for name in dict.fromkeys([self._name, usage.receiver]):
+                if name is not None and (call := take(name, batch)) and self._passes_on(call, name):
+                    return partial(take, name), call
+        guesses = list(_calls_in(batch, self._network))
+        if call := next(filter(self._runs, guesses), None):
+            return copied, call
+        if usage and usage.receiver is not None:
+            receiver = usage.receiver
+            return lambda one: (seen := take(receiver, one)) and replace(seen, call=usage.call), usage.timed
+        if usage:
+            return lambda one: Example((copied(one),), call=usage.call), usage.timed
+        if not guesses:
+            raise ValueError(f"A training batch holds no tensor: it is a {type(batch).__name__}.")
+        return copied, guesses[0]
+
+    def _arguments(self, stand_in: nn.Module, usage: Usage, name: str, batch: Any) -> Example | None:
+        """What training_step gives to the submodule `name`."""
+        step, module = Example((batch,), call=Step(self._trainer, "", [usage.moment])), named_modules(stand_in)[name]
+        with replaced(module, forward=module.__call__):  # `self.forward(x)` would pass by the hook that looks
+            return arguments_of(stand_in, name, step)
+
+    def _passes_on(self, call: Example, name: str) -> bool:
+        """Whether the network's forward takes the call, and hands it to the submodule `name` as it is."""
+        if name == self._name:
+            return self._runs(call)
+        seen = arguments_of(self._network, name.removeprefix(self._name).removeprefix("."), call)
+        ours, theirs = (list(tensors_in(one.inputs_for(self._network))) for one in (call, seen or Example()))
+        return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs)) and self._runs(call)
+
+    def _runs(self, call: Example) -> bool:
+        try:
+            call.run(self._network)
+        except Exception:  # a forward that is given the wrong part of a batch can raise anything
+            return False
+        return True
+
+
+def _calls_in(batch: Any, network: nn.Module) -> Iterator[Example]:
+    """The ways in which a network with no training_step may take a batch, the likeliest first."""
+    if isinstance(batch, Mapping):
+        names = [name for name in parameter_names(network) if name in batch and name not in _TARGET_NAMES]
+        if names:
+            yield Example((), {name: batch[name] for name in names})
+        yield from (Example((tensor,)) for tensor in tensors_in(batch, 1))
+        yield Example((batch,))
+    elif isinstance(batch, list | tuple) and not is_image_list(batch):
+        yield from (Example(tuple(batch[:count])) for count in range(1, len(batch) + 1))
+    elif any(True for _ in tensors_in(batch)):
+        yield Example((batch,))

@@ -1,0 +1,93 @@
+"""Every command gives the model what `fit` would."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import prune_kit
+from prune_kit.cli import verbs
+from prune_kit.cli.loaded import LoadedModel
+from tests.cli import project
+from tests.cli.helpers import macs, row
+
+PROJECT = "tests.cli.project."
+
+
+def loaded(model, data, **arguments):
+    return LoadedModel(PROJECT + model, {"class_path": PROJECT + data}, init_args=arguments)
+
+
+def assert_same_samples(found, wanted):
+    torch.testing.assert_close(*(one[one.flatten(1).sum(1).argsort()] for one in (found, wanted)))
+
+
+@pytest.mark.parametrize(
+    ("model", "door"), [*(("ByKey", door) for door in ("call", "forward", "net")), ("NoForward", "net")]
+)
+def test_the_network_gets_the_key_that_training_step_takes_after_the_hooks(model, door):
+    model = loaded(model, "Scans", door=door)
+    calls = list(model.feed.calls())
+    assert_same_samples(torch.cat([call.args[0] for call in calls]), project.samples()[0])
+    torch.testing.assert_close(calls[0].run(model.network), model.network.net(calls[0].args[0]))
+
+
+def test_what_both_the_step_and_the_forward_do_is_done_once():
+    assert_same_samples(
+        torch.cat([batch[0] for batch in loaded("ScalesInside", "Data").feed.calls()]), project.samples()[0]
+    )
+
+
+def test_a_module_with_no_forward_is_pruned_through_its_step(command):
+    said = command(
+        f"prune {PROJECT}NoForward --init_args '{{door: net}}' --data {PROJECT}Scans --keep_macs 0.5 --recover 0"
+    )
+    small = prune_kit.load(project.NoForward(), "pruned.pt")
+    assert macs(small.net, 1, 4, 6, 6) <= macs(project.network(), 1, 4, 6, 6) / 2 and "held-out samples" in said
+
+
+def test_a_few_batches_of_sorted_data_have_every_class():
+    ((_, labels),) = loaded("network", "Sorted").feed.calls(1)
+    assert set(labels.tolist()) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(("flag", "count"), [("", 64), ("--calibration_batches 2", 32)])
+@pytest.mark.parametrize("verb", ["prune --keep_macs 0.5", "search", "export --int8"])
+def test_the_library_gets_all_the_data_as_a_stream(command, monkeypatch, verb, flag, count):
+    def stop(model, example, batches, **options):
+        batches = options.get("calibration", batches)
+        raise ValueError(f"{hasattr(batches, '__next__')} {sum(len(call.args[0]) for call in batches)}")
+
+    for owner, name in ((verbs, "pruned_copy"), (prune_kit, "search"), (prune_kit, "export")):
+        monkeypatch.setattr(owner, name, stop)
+    assert f"True {count}" in command(f"{verb} {PROJECT}Module --data {PROJECT}Data {flag}", fails=True)
+
+
+def test_a_config_brings_its_precision_and_its_options_and_flags_replace_them(command):
+    sections = f"model: {PROJECT}ByKey\ndata: {PROJECT}Scans\ntrainer: {{precision: bf16-mixed}}\n"
+    options = f"keep_params: 0.3, recover: 0, effort: quick, task: {{output: {PROJECT}distance}}, start_epoch: 1"
+    Path("run.yaml").write_text(f"{sections}pruning: {{{options}}}")
+    said = command("prune run.yaml")
+    assert row(said, "val_bytes")[0] == "2.0000" and "your loss is" in said
+    assert 0.2 < float(row(said, "Parameters")[-1][:-1]) <= 0.3
+    said = command("prune run.yaml --keep_macs 0.8 --dtype float32 --task classification")
+    assert row(said, "val_bytes")[0] == "4.0000" and "top class" in said
+    assert 0.6 < float(row(said, "MACs")[-1][:-1]) <= 0.8
+    assert "effort must be" in command("prune run.yaml --effort some", fails=True)
+    assert "task must be" in command("fit --config run.yaml --pruning.task some", fails=True)
+
+
+def test_an_interrupted_recovery_is_kept_beside_earlier_results(command, monkeypatch, capsys):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("prune_kit.recovery.distillation.Distillation.run", interrupt)
+    earlier = [Path("small.pt"), Path("small-interrupted.pt")]
+    for path in earlier:
+        path.write_text("earlier")
+    with pytest.raises(SystemExit, match="130"):
+        command(f"prune {PROJECT}Module --data {PROJECT}Data --keep_macs 0.5 --output small.pt")
+    assert "interrupted. Wrote small-interrupted-2.pt" in capsys.readouterr().out
+    assert [path.read_text() for path in earlier] == ["earlier"] * 2
+    small = prune_kit.load(project.Module(), "small-interrupted-2.pt")
+    assert macs(small, 1, 4, 6, 6) <= macs(project.Module(), 1, 4, 6, 6) / 2
