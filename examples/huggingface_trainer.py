@@ -43,6 +43,6 @@ small = pruner.shrink().cpu().eval()
 hits = small(images[:held_out]).logits.argmax(1) == torch.tensor(digits.target[:held_out])
 print(f"{small.num_parameters():,} of {model.num_parameters():,} parameters, accuracy {hits.float().mean():.3f}")
 
-# A config has one width for all layers, so from_pretrained can't open the folder. prune_kit.load can.
+# A config has one width for all layers, so plain transformers refuses this folder.
 small.save_pretrained("small")
-reloaded = prune_kit.load(build(), "small")
+reloaded = prune_kit.from_pretrained("small")

@@ -7,6 +7,18 @@ from prune_kit.pruner import Pruner
 from prune_kit.reporting import report
 from prune_kit.reporting.deployment import export
 from prune_kit.storage.models import load, save
+from prune_kit.storage.pretrained.loading import from_pretrained
 from prune_kit.tradeoff.search import search
 
-__all__ = ["Pruner", "export", "filter_l1", "load", "prune", "register_rule", "report", "save", "search"]
+__all__ = [
+    "Pruner",
+    "export",
+    "filter_l1",
+    "from_pretrained",
+    "load",
+    "prune",
+    "register_rule",
+    "report",
+    "save",
+    "search",
+]

@@ -40,6 +40,7 @@ from prune_kit.planning.strategy import Strategy
 from prune_kit.planning.weights import WeightPruning
 from prune_kit.recovery.repair import Repair, Repaired
 from prune_kit.storage.models import FORMAT_VERSION, check_format
+from prune_kit.storage.pretrained.saving import take_over_saving
 from prune_kit.surgery.masks import rescale_magnitudes
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.tensors import DENSE_SHAPES, dense_shapes
@@ -217,6 +218,7 @@ class Engine:
             self.mask(named_tensors(smaller))
             self._check_shrink(smaller)
             self.strategy.plan().apply(smaller)
+        take_over_saving(smaller)
         return smaller
 
     def shrink_in_place(self) -> None:
@@ -246,6 +248,7 @@ class Engine:
         optimizers = [optimizer for outer in self._attachments for optimizer in nested(outer)]
         states = [(optimizer, sliced_state(optimizer, tensors, plan)) for optimizer in optimizers]
         plan.apply(self.model)
+        take_over_saving(self.model)
         for optimizer, state in states:
             optimizer.state.update(state)
         for name in filter(partial(is_within, modules=plan.removed), tensors):

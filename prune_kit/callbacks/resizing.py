@@ -15,6 +15,7 @@ from prune_kit.compat.pytorch import own_children, pre_hooks
 from prune_kit.compat.timm import set_number
 from prune_kit.model.copying import device_of, plain_copy
 from prune_kit.model.naming import named_modules, named_tensors, plain_name
+from prune_kit.storage.pretrained.saving import take_over_saving
 from prune_kit.surgery.edits import DENSE_ATTRIBUTES, FirstToken, Resize, SetAttribute
 from prune_kit.surgery.modules import Removed, ResizeInput, keep_first_token
 from prune_kit.surgery.plan import Plan
@@ -32,6 +33,7 @@ def live_plan(state: State) -> Plan:
 def replay(plan: Plan, averages: Sequence[Average]) -> None:
     for average in averages:
         plan.renamed(average.own_name).apply(average.copy)
+        take_over_saving(average.copy)
 
 
 def recompile_if_hooked(plan: Plan) -> None:

@@ -2,23 +2,54 @@
 
 from __future__ import annotations
 
+import copy
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
+# In config.json, this names the file of weights. `from_pretrained` refuses any other text there, and quotes it.
+WEIGHTS_FIELD = "transformers_weights"
+# `save_pretrained` leaves these tensors out, since the constructor makes them. It can't once they have been cut.
+UNSAVED_KEYS = "_keys_to_ignore_on_save"
 
-def pretrained_models(model: nn.Module) -> list[nn.Module]:
-    """Those in `model`, outermost first."""
+
+def pretrained_models(model: nn.Module) -> dict[str, Any]:
+    """Those in `model`, by name, outermost first."""
     library = sys.modules.get("transformers.modeling_utils")
-    return [module for module in model.modules() if library and isinstance(module, library.PreTrainedModel)]
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if library and isinstance(module, library.PreTrainedModel)
+    }
 
 
-def pretrained_keys(model: nn.Module) -> dict[str, str]:
-    """The model's own key for each that `save_pretrained` writes. Since version 5, that goes by older module names."""
-    loading = sys.modules.get("transformers.core_model_loading")
-    if loading is None or model not in pretrained_models(model):
-        return {}
+def built_from(kind: Any, config: Any, **arguments: Any) -> Any:
+    """A model with fresh weights, of the config's dtype. The config is left alone."""
+    return kind._from_config(copy.deepcopy(config), **arguments).eval()
+
+
+def in_own_format(model: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo what `save_pretrained` does to a state_dict: it goes by older module names, and joins or splits tensors."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
     state = model.state_dict()
     own = {id(tensor): key for key, tensor in state.items()}
-    saved = loading.revert_weight_conversion(model, state)
-    return {key: own[id(tensor)] for key, tensor in saved.items() if id(tensor) in own}
+    renamed = {key: own.get(id(tensor)) for key, tensor in loading.revert_weight_conversion(model, state).items()}
+    transforms = get_model_conversion_mapping(model)
+    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
+    converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
+    found, pending = {}, dict[str, Any]()
+    for key in sorted(saved, key=loading.dot_natural_key):
+        target, pattern = loading.rename_source_key(key, renamings, converters)
+        if key in state or renamed.get(key) or pattern is None:
+            found[key if key in state else renamed.get(key) or key] = saved[key]
+        else:
+            converter = next(one for one in converters if pattern in one.source_patterns)
+            pending.setdefault(target, copy.deepcopy(converter)).add_tensor(target, key, pattern, saved[key])
+    for target, converter in pending.items():
+        for key, value in converter.convert(target, model=model, config=model.config).items():
+            found[key] = value[0] if isinstance(value, list) else value
+    return found

@@ -168,6 +168,8 @@ class Channels:
             for ids in product.factors:
                 products_of.setdefault(root[ids[0]], []).append(product.whole.ravel())
         losers = []
+        goes: Ids | None
+        stays: Ids | None
         for keys, copies, grid, module, place, stated in self.sharings:
             pairs = products_of.get(root[copies[0]], []) if grid is None else [grid.ravel()]
             is_attention = any(head[root[ids]].any() for ids in (copies, *pairs))

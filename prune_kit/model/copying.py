@@ -70,6 +70,8 @@ def scratch_copy(model: Model, substitutes: Mapping[int, Any] | None = None) -> 
     duplicate.eval()
     for parameter in duplicate.parameters():
         parameter.requires_grad_(False)
+    for module in duplicate.modules():  # a pruned model's own method refers back to it, and would keep its memory
+        vars(module).pop("save_pretrained", None)
     return duplicate
 
 

@@ -10,24 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prune_kit.compat.huggingface import pretrained_keys, pretrained_models
-from prune_kit.compat.pytorch import Conv
+from prune_kit.compat.huggingface import in_own_format, pretrained_models
 from prune_kit.model.copying import Model
 from prune_kit.model.errors import first_line
 from prune_kit.model.naming import is_within, named_modules, named_tensors, plain_name, relative_name
 from prune_kit.model.rollback import Rollback
 from prune_kit.storage.atomic import atomic_write
 from prune_kit.storage.cuts import conv_groups, following_numbers, misfit, unknown_groups
-from prune_kit.storage.paths import PathLike
+from prune_kit.storage.paths import PathLike, is_folder
+from prune_kit.storage.pretrained.saving import take_over_saving
 from prune_kit.storage.reading import read, with_no_record
 from prune_kit.storage.records import earlier_cut, impossible_edit
 from prune_kit.storage.safetensor import SUFFIX, write_safetensors
+from prune_kit.storage.state import FORMAT_VERSION, saved_state
 from prune_kit.surgery.edits import Replace, Resize, SetAttribute, TensorEdit
 from prune_kit.surgery.modules import dense_keys
-from prune_kit.surgery.plan import Plan, module_edits
-from prune_kit.surgery.tensors import cut_buffers, dense_shapes, laid_out_like, replace_tensors
+from prune_kit.surgery.plan import Plan
+from prune_kit.surgery.tensors import laid_out_like, replace_tensors
 
-FORMAT_VERSION = 2
 CALLBACK_KEY = "PruningCallback"
 _TABLES = ("state_dict", "other_buffers", "dense_shapes")
 
@@ -41,20 +41,6 @@ def check_format(state: Mapping[str, Any], source: str) -> None:
             f"{source} has format version {version}, which is newer than the {FORMAT_VERSION} that this prune_kit "
             "reads. Upgrade prune-kit."
         )
-
-
-def saved_state(model: nn.Module) -> dict[str, Any]:
-    """What `save` writes. docs/files.md describes it."""
-    state = {plain_name(name): value for name, value in model.state_dict().items()}
-    return {
-        "format_version": FORMAT_VERSION,
-        "edits": module_edits(model).state_dict().get("edits", []),
-        "state_dict": state,
-        "other_buffers": cut_buffers(model, state),
-        "dense_shapes": {name: list(shape) for name, shape in dense_shapes(model).items()},
-        # A computed number of groups is often one of NumPy's integers, which `load` would refuse.
-        "groups": {name: int(conv.groups) for name, conv in named_modules(model).items() if isinstance(conv, Conv)},
-    }
 
 
 def save(model: nn.Module, path: PathLike) -> None:
@@ -93,10 +79,10 @@ def load(model: Model, path: PathLike) -> Model:
             raise ValueError(
                 f"{path} is damaged: its record of the cut can't be read ({first_line(error)})."
             ) from error
-        if not saved["dense_shapes"] and saved["state_dict"].keys() != set(dense_keys(model)):
-            for inner in pretrained_models(model)[:1]:
-                saved["state_dict"] = _under_own_keys(saved["state_dict"], inner)
-            saved["state_dict"] = _under_own_keys(saved["state_dict"], model)
+        if (is_folder(path) or not saved["dense_shapes"]) and saved["state_dict"].keys() != set(dense_keys(model)):
+            for inner in list(pretrained_models(model).values())[:1]:
+                saved["state_dict"] = _with_ties(in_own_format(inner, saved["state_dict"]), inner)
+            saved["state_dict"] = _with_ties(saved["state_dict"], model)
     removed = [f"{edit.name}.{key}" for edit in plan.edits if isinstance(edit, Replace) for key in edit.keys]
     keys = dict.fromkeys([*saved["state_dict"], *removed])
 
@@ -119,6 +105,7 @@ def load(model: Model, path: PathLike) -> Model:
             _fill(target, under, plan, str(path))
         except (KeyError, RuntimeError) as error:
             raise ValueError(f"{path} holds another architecture: {first_line(error)}") from error
+    take_over_saving(target)
     return model
 
 
@@ -154,12 +141,11 @@ def _name_in_copy(name: str, original: str, copy: str) -> str | None:
     return None if inner is None else f"{copy}.{inner}".strip(".")
 
 
-def _under_own_keys(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Other libraries rename keys as they save, and write a tied tensor under only one of its names."""
-    tensors, renamed = named_tensors(model), pretrained_keys(model)
-    state = {key if key in tensors else renamed.get(key, key): value for key, value in state.items()}
+def _with_ties(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Other libraries write a tied tensor under only one of its names."""
+    tensors = named_tensors(model)
     by_id = {id(tensors[key]): value for key, value in state.items() if key in tensors}
-    return {key: by_id[id(tensors[key])] for key in dense_keys(model) if id(tensors.get(key)) in by_id} | state
+    return {key: by_id[id(tensors[key])] for key in dense_keys(model) if id(tensors.get(key)) in by_id} | dict(state)
 
 
 def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from prune_kit.model.naming import plain_name
 from prune_kit.storage.paths import PathLike, is_file, is_folder, is_local, locate, open_file
 from prune_kit.storage.pickled import read_pickled
+from prune_kit.storage.pretrained.record import read_record
 from prune_kit.storage.safetensor import SUFFIX, read_safetensors
 from prune_kit.storage.sharded import read_weights
 from prune_kit.surgery.plan import noted_buffers, noted_edits
@@ -28,7 +29,7 @@ def read(path: PathLike) -> dict[str, Any]:
         return _read_sharded(path)
     contents = _read_pretrained(path) if is_folder(path) else _read_file(path)
     if isinstance(contents, dict) and contents and all(starmap(_is_state, contents.items())):
-        return with_no_record(contents)
+        return with_no_record(contents) | ((is_folder(path) and read_record(path)) or {})
     if not isinstance(contents, dict) or not isinstance(contents.get("state_dict"), dict):
         raise ValueError(f"{path} is neither a file from prune_kit.save, a Lightning checkpoint nor a state_dict.")
     return contents

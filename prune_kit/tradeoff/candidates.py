@@ -18,6 +18,7 @@ from prune_kit.planning.choices import Choice, Counts, Dimensions
 from prune_kit.planning.planner import Planner
 from prune_kit.planning.prices import TimedPrices
 from prune_kit.reporting.text import shape
+from prune_kit.storage.pretrained.saving import take_over_saving
 
 
 def same_weights(one: nn.Module, other: nn.Module) -> bool:
@@ -74,4 +75,5 @@ class Candidates:
         if choice.first_token:
             parts.append("last layers on the first token")
         dimensions.skipping(choice).apply(model)
+        take_over_saving(model)
         return model, 1 / self._prices.share(choice), ", ".join(parts)
