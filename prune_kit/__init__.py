@@ -6,12 +6,14 @@ from prune_kit.ops import filter_l1
 from prune_kit.pruner import Pruner
 from prune_kit.reporting import report
 from prune_kit.reporting.deployment import export
+from prune_kit.runtimes.runtime import Runtime
 from prune_kit.storage.models import load, save
 from prune_kit.storage.pretrained.loading import from_pretrained
 from prune_kit.tradeoff.search import search
 
 __all__ = [
     "Pruner",
+    "Runtime",
     "export",
     "filter_l1",
     "from_pretrained",

@@ -9,18 +9,19 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prune_kit.calibration.budget import EFFORTS
 from prune_kit.importance.criteria import CRITERIA, criterion_for
 from prune_kit.model.naming import Pattern, nearest
+from prune_kit.runtimes.runtime import Runtime, RuntimeOption
 from prune_kit.tasks.inference import TaskOption, check_task
 
 TARGETS = ("keep_macs", "keep_params", "speedup", "sparsity")
 GRANULARITIES = ("channel", "kernel", "weight", "2:4")
 DIMENSIONS = ("channels", "heads", "blocks", "resolution")
 WIDTHS = DIMENSIONS[:2]  # the default, which keeps every module and state_dict key
-RUNTIMES = ("eager", "cuda_graph", "compile", "onnxruntime")
 YAML_2_4 = 2 * 60 + 4  # YAML 1.1 reads an unquoted 2:4 as minutes and seconds
 
 
@@ -39,7 +40,7 @@ class Options:
     round_to: int | None = None
     min_channels: int = 1
     max_sparsity: float | Mapping[Any, float] | None = None
-    runtime: str | Callable[..., float] = "eager"
+    runtime: RuntimeOption = "eager"
     dimensions: tuple[str, ...] = WIDTHS
     recover: int | None = None
     task: TaskOption = None
@@ -69,9 +70,7 @@ class Options:
         _check_choice("effort", self.effort, list(EFFORTS))
         if self.scope is not None:
             _check_choice("scope", self.scope, ("layer", "global"))
-        if not callable(self.runtime):
-            _check_choice("runtime", self.runtime, RUNTIMES)
-        if self.runtime != "eager" and self.speedup is None:
+        if Runtime.of(self.runtime) != Runtime("eager") and self.speedup is None:
             raise ValueError("runtime says how speedup is timed, so it needs speedup as the target.")
         if self.dimensions != WIDTHS and self.granularity != "channel":
             raise ValueError(f"dimensions needs granularity='channel', not {self.granularity!r}.")
@@ -174,6 +173,12 @@ def _dimensions(given: Any) -> tuple[str, ...]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Runtime):
+        return _plain(vars(value))
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, torch.device | torch.dtype):
+        return str(value)
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):

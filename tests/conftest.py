@@ -11,10 +11,6 @@ gc.set_threshold(50_000, 20, 20)
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-from prune_kit.reporting import table  # noqa: E402
-
-table._TIMING_SECONDS = 0  # every fit ends with two timings, and their fewest calls will do
-
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 

@@ -39,7 +39,7 @@ def test_the_wheel_is_whole_and_runs_elsewhere(tmp_path):
 
 
 LOWEST_FIRST = """
-    compat ops model graph surgery storage exporting recovery importance options latency planning training
+    compat ops model graph surgery storage exporting recovery importance runtimes options latency planning training
     engine pruner reporting tradeoff __init__ callbacks recipes cli __main__
 """
 

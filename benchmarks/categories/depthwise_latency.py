@@ -17,6 +17,7 @@ from prune_kit.latency.model import LatencyModel
 from prune_kit.latency.probes import time_ops
 from prune_kit.latency.variants import Variants
 from prune_kit.latency.workload import Workload
+from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.planning.channel_analysis import analyse
 from prune_kit.planning.speedup import probe_widths
@@ -45,7 +46,7 @@ def run() -> Iterator[Row]:
     model, images = encoder("efficientnet_b0", "cuda", BATCH, torch.bfloat16)
     example = Example.of(images)
     graph = analyse(model, Example.of(images[:2]), ()).graph
-    steps, variants = WidthSteps(graph, 8, 1, {}), Variants(model, example, graph)
+    steps, variants = WidthSteps(graph, 8, 1, {}), Variants(scratch_copy(model), example, graph)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PRUNE_KIT_CACHE=folder):
         latency = time_ops(variants, Workload(variants.dense, example, graph), probe_widths(graph, steps))
     # Calibration has timed the dense widths. The other two shares lie between its probes.

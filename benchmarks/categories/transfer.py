@@ -32,10 +32,9 @@ from benchmarks.peer import peer_at_macs, peer_pruned, reinitialised
 from benchmarks.resized import Resized
 from prune_kit.callbacks import PruningCallback
 from prune_kit.graph.tracer import count_macs
-from prune_kit.latency.runtimes import Clock, clock
-from prune_kit.latency.variants import Variants
-from prune_kit.model.example import Example
 from prune_kit.reporting.text import describe_cut
+from prune_kit.runtimes.runtime import Runtime
+from prune_kit.runtimes.timing import Clock
 
 NEEDS_GPU = True
 SIDE_BY_SIDE = 6
@@ -129,8 +128,8 @@ def served_seconds(model: nn.Module, images: Tensor) -> float:
 
 @lru_cache(maxsize=2)  # the dense model and one candidate take turns
 def graph_clock(model: nn.Module, size: int) -> Clock:
-    variants = Variants(model, Example.of(timed_batch(size)), None)
-    return clock("cuda_graph", variants, variants.dense.bfloat16())
+    backend = Runtime("cuda_graph", dtype="bfloat16").backend(model)
+    return backend.clock(backend.placed(model), (timed_batch(size),), {})
 
 
 @torch.no_grad()

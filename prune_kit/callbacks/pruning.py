@@ -29,6 +29,7 @@ from prune_kit.compat.patching import wrapped
 from prune_kit.model.naming import plain_name
 from prune_kit.options import Options
 from prune_kit.pruner import EnginePruner, Pruner
+from prune_kit.runtimes.runtime import Runtime
 from prune_kit.storage.models import CALLBACK_KEY, FORMAT_VERSION, check_format
 from prune_kit.surgery.plan import Plan
 from prune_kit.training.optimizers import check_sliceable
@@ -49,7 +50,7 @@ class PruningCallback(Callback):
         round_to: Keep widths at multiples of this.
         min_channels: The least that any layer keeps.
         max_sparsity: The most that a layer may lose, for all layers or by glob.
-        runtime: How speedup is timed: eager, cuda_graph, compile, onnxruntime or a function.
+        runtime: How speedup is timed: eager, cuda_graph, compile, onnxruntime, a function or a Runtime.
         dimensions: What may be cut: all, or a list out of channels, heads, blocks and resolution.
         recover: Steps of label-free distillation after each refit. By default none: training follows.
         task: What the outputs mean: classification, segmentation, detection, tokens, embedding or regression.
@@ -85,7 +86,7 @@ class PruningCallback(Callback):
         round_to: int | None = None,
         min_channels: int = 1,
         max_sparsity: float | dict[Any, float] | None = None,
-        runtime: Callable[..., float] | str = "eager",
+        runtime: Callable[..., float] | str | dict[str, Any] | Runtime = "eager",
         dimensions: list[str] | str | None = None,
         recover: int | None = None,
         task: Callable[..., Tensor] | dict[Any, Any] | str | None = None,

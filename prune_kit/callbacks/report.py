@@ -71,9 +71,8 @@ def _costs(run: Run) -> str:
     models = find_network(run.dense_copy(), run.settings.network), run.engine.shrink()
     with alone():
         # MACs are for the example that the budget was counted on.
-        before, after = (
-            measure(each, run.usage.timed) | {"macs": macs_per_sample(each, run.usage.traced)} for each in models
-        )
+        timed = measure(*models, run.usage.timed, run.settings.options.runtime)
+        before, after = (one | {"macs": macs_per_sample(each, run.usage.traced)} for one, each in zip(timed, models))
     return "\n".join([format_table(before, after), *describe_cut(run.engine.summary())])
 
 

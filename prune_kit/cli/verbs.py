@@ -151,7 +151,7 @@ def prune(
     with outputs.writing(output) as path:
         save_with_origin(loaded.whole_with(small), loaded.specs, path)
     scores = (dense.metric, dense.value, validation.score(small, dense.metric).value) if dense else ()
-    before, after = (measure(network, loaded.example) for network in (loaded.network, small))
+    before, after = measure(loaded.network, small, loaded.example, engine.options.runtime)
     print(format_table(before, after, *scores), *([dense.basis] if dense else []), *cut, sep="\n")
     loaded.note_if_untrained()
     if not calibrated:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import CodeType
 from typing import Any
 
 import torch
 import torch._dynamo
+import torch._dynamo.pgo
 from torch import Tensor, nn
 
 # The bases of all convs and of all batch norms, users' subclasses included.
@@ -44,6 +46,10 @@ def pre_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
+def post_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
 def invalidate_guards(module: nn.Module) -> None:
     """Compiled code of torch 2.11 checks a module's shapes again only if the dicts that hold them were written to."""
     for held in (module._parameters, module._buffers):
@@ -61,9 +67,23 @@ def uncompiled_function(value: Any) -> Callable[..., Any] | None:
     return torch._dynamo.eval_frame.innermost_fn(value) if hasattr(value, "_torchdynamo_orig_callable") else None
 
 
-def many_recompiles() -> AbstractContextManager[Any]:
-    """Lifts the limit for one code object to the limit for all of them."""
-    return torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit)
+@contextmanager
+def compiling_aside(note: Callable[[CodeType], None]) -> Iterator[None]:
+    """`note` gets the code of each frame that is compiled. The limit for one code object is that for all of them.
+
+    The sizes that Dynamo sees are not remembered, or it would make them dynamic in the user's own compile.
+    """
+    with (
+        torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit),
+        torch._dynamo.convert_frame.register_bytecode_hook(lambda code, new_code: note(code)),
+        replaced(torch._dynamo.pgo, _CODE_STATE=None),
+    ):
+        yield
+
+
+def forget_compiled(code: CodeType) -> None:
+    """`torch.compiler.reset` would also forget all else that the user has compiled."""
+    torch._dynamo.eval_frame.remove_from_cache(code)
 
 
 def library_op_name(op: Any) -> str | None:

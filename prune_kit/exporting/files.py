@@ -1,103 +1,163 @@
-"""Write a model for deployment, and check that the file computes the same."""
+"""Writing a model for deployment, with as many of the sizes that were asked for left free as the trace allows."""
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from prune_kit.compat.pytorch import tree_map_only
-from prune_kit.exporting.onnx import OnnxSession, blaming_onnx, write_onnx
-from prune_kit.exporting.program import export_program
-from prune_kit.model.copying import device_of
+from prune_kit.exporting.fidelity import Run, check
+from prune_kit.exporting.onnx import OnnxSession, weights_beside, write_onnx
+from prune_kit.exporting.outputs import Outputs, OutputsOption
+from prune_kit.exporting.program import export_program, input_shapes, write_program
+from prune_kit.exporting.sizes import BATCH, FreeSize, free_sizes, inputs_of, trial_calls
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
-from prune_kit.model.modes import full_precision
 from prune_kit.model.nested import tensors_in
+from prune_kit.model.samples import mapped
+from prune_kit.tasks.answer import named_outputs
+from prune_kit.tasks.inference import TaskOption
 
 
-def write(network: nn.Module, example: Example, path: Path, dynamic_batch: bool) -> None:
-    traced, shapes = Example(*example.inputs_for(network)), None
-    _check_runs(network, traced, "on example_inputs.")
-    if dynamic_batch:
-        traced = _with_batch(traced, 2)  # torch.export takes a size of 1 for a constant
-        _check_runs(network, traced, "at another batch size, so set dynamic_batch to false.")
-        shapes = torch.export.ShapesCollection()
-        for before, tensor in zip(*(tensors_in((call.args, call.kwargs)) for call in (example, traced))):
-            if _is_batch(before, example):
-                shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
-    try:
-        with torch.autocast(device_of(network).type, enabled=False):
-            program = export_program(network, traced.args, dict(traced.kwargs), shapes)
-    except ValueError as error:
-        hint = " If it needs a fixed batch size, set dynamic_batch to false." if dynamic_batch else ""
-        raise ValueError(f"{error}{hint}") from error
+@dataclass(frozen=True)
+class ModelFile:
+    """It is called as `example` is. `shapes` has None for a free size, and `error` is the check's, if there was one."""
+
+    path: Path
+    example: Example
+    outputs: Outputs
+    shapes: dict[str, list[int | None]]
+    sizes: Sequence[FreeSize]
+    error: float = torch.nan
+
+    @property
+    def bytes(self) -> int:
+        return sum(path.stat().st_size for path in (self.path, weights_beside(self.path)) if path.exists())
+
+    @property
+    def output_names(self) -> list[str]:
+        """In ONNX, an output can't have the name of an input."""
+        taken = self.shapes if self.path.suffix == ".onnx" else ()
+        return [f"{name}_output" if name in taken else name for name in self.outputs.names.values()]
+
+    def conformed(self, call: Example) -> Example:
+        """`call` in the example's form, and on its device. A dict may have had another order, and labels."""
+        given = list(_matched((self.example.args, self.example.kwargs), (call.args, call.kwargs)))
+        if len(given) != len(self.shapes):
+            raise ValueError(f"A batch has {len(given)} input tensors, and the file takes {list(self.shapes)}.")
+        by_id = {}
+        for (name, shape), wanted, tensor in zip(self.shapes.items(), inputs_of(self.example), given):
+            if tensor.ndim != len(shape) or any(size not in (None, own) for size, own in zip(shape, tensor.shape)):
+                raise ValueError(
+                    f"A batch's {name!r} has shape {list(tensor.shape)}, and the file takes {describe_shape(shape)}. "
+                    "dynamic=True frees every size that the model allows."
+                )
+            if tensor.dtype != wanted.dtype and not (tensor.is_floating_point() and wanted.is_floating_point()):
+                raise ValueError(f"A batch's {name!r} holds {tensor.dtype}, where the example has {wanted.dtype}.")
+            by_id[id(wanted)] = tensor.to(wanted)
+        return mapped(self.example, lambda tensor: by_id[id(tensor)])
+
+
+def describe_shape(shape: Sequence[int | None]) -> str:
+    return f"[{', '.join('any' if size is None else str(size) for size in shape)}]"
+
+
+def write_checked(
+    network: nn.Module,
+    example: Example,
+    path: Path,
+    *,
+    dynamic: bool | None = None,
+    dynamic_batch: bool = True,
+    outputs: OutputsOption = None,
+    task: TaskOption = None,
+) -> ModelFile:
+    """`network` must be a scratch copy. The file is checked against it, on other sizes than it was traced on."""
+    example = Example(*example.inputs_for(network))
+    try:  # or the tracer would take the blame, and log a traceback of its own
+        output = example.run(network)
+    except Exception as error:  # the user's forward can raise anything
+        raise ValueError(f"The model does not run on example_inputs. {first_line(error)}") from error
+    picked = Outputs(output, outputs)
+
+    def attempt(sizes: Sequence[FreeSize]) -> ModelFile:
+        file = write(network, example, path, sizes, picked)
+        return replace(
+            file, error=check(_runner(file, network), network, trial_calls(example, file.sizes), picked, task)
+        )
+
+    wanted = free_sizes(network, example, dynamic, dynamic_batch)
+    batch, cause = [size for size in wanted if size.kind == BATCH], "The trace depends on them."
+    # Fewer free sizes show whether those are the cause of a failure.
+    for sizes in [wanted, batch][: 1 + (wanted != batch)]:
+        try:
+            file = attempt(sizes)
+            break
+        except ValueError as error:
+            if not sizes:
+                raise
+            cause = str(error)
+    else:
+        attempt([])
+        raise ValueError(f"This model exports only with a fixed batch size, so set dynamic to false. {cause}")
+    if fixed := [size for size in wanted if size not in file.sizes]:
+        names = list(file.shapes)
+        axes = ", ".join(f"axis {axis} of {names[place]!r}" for size in fixed for place, axis in size.axes)
+        warnings.warn(
+            f"The model runs on other sizes, but the file keeps the example's in {axes}. {cause}", stacklevel=3
+        )
+    return file
+
+
+def write(network: nn.Module, example: Example, path: Path, sizes: Sequence[FreeSize], outputs: Outputs) -> ModelFile:
+    """With no check. The result lists those of `sizes` that the trace left free."""
+    weights_beside(path).unlink(missing_ok=True)  # an earlier attempt's
+    program = export_program(network, example, sizes, outputs.for_program if path.suffix == ".pt2" else outputs.tensors)
+    shapes = input_shapes(program)
+    in_order = list(shapes.values())
+    free = [size for size in sizes if all(in_order[place][axis] is None for place, axis in size.axes)]
+    file = ModelFile(path, example, outputs, shapes, free)
     if path.suffix == ".pt2":
-        for module in filter(lambda module: isinstance(module, torch.fx.GraphModule), program.graph_module.modules()):
-            for node in module.graph.nodes:
-                node.meta.pop("stack_trace", None)  # the paths and lines of the source
-        program.example_inputs = None  # they may be private, and would be saved whole
-        torch.export.save(program, path)
-        return
+        write_program(program, path)
+        return file
     try:
-        write_onnx(program, path)
+        write_onnx(program, path, sizes, list(shapes), file.output_names)
     except ValueError as error:
         raise ValueError(f"{error} Try a .pt2 file.") from error
+    return file
 
 
-def check(network: nn.Module, example: Example, path: Path, dynamic_batch: bool) -> float:
-    """The file's largest error, relative to the largest output. A new batch size shows that it is free."""
-    call = Example(*example.inputs_for(network))
-    call = _with_batch(call, 3) if dynamic_batch else call
-    with full_precision(device_of(network)):
-        if path.suffix == ".pt2":
-            outputs = list(tensors_in(call.run(torch.export.load(path).module())))
-        else:
-            session = OnnxSession(None, path)
-            with blaming_onnx():
-                outputs = session.run(call.args, call.kwargs)
-        expected = list(tensors_in(call.run(network)))
-    if any(output.isnan().any() for output in expected):
-        raise ValueError("The model's own output on the example holds NaN, so no file can be checked against it.")
-    if [output.shape for output in outputs] != [output.shape for output in expected]:
-        raise ValueError("The exported model's outputs have other shapes than the model's, so it was not written.")
-    worst = torch.stack([torch.zeros(()), *map(_error, outputs, expected)]).max()
-    if not worst <= _tolerance(next(network.parameters(), torch.empty(0))):
-        raise ValueError(f"The exported model's output differs by {worst:.2g} (relative), so it was not written.")
-    return worst.item()
+def _runner(file: ModelFile, network: nn.Module) -> Run:
+    if file.path.suffix != ".pt2":
+        return OnnxSession(file.path).run
+    module = torch.export.load(file.path).module()
+
+    def run(call: Example) -> list[Tensor]:
+        args, kwargs = call.inputs_for(network)
+        try:
+            with torch.no_grad():
+                return list(named_outputs(module(*args, **kwargs)).values())
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(f"The exported program does not run ({first_line(error)}).") from error
+
+    return run
 
 
-def _check_runs(network: nn.Module, call: Example, where: str) -> None:
-    """Or the tracer would take the blame, and log a traceback of its own."""
-    try:
-        call.run(network)
-    except Exception as error:  # the user's forward can raise anything
-        raise ValueError(f"The model does not run {where} {first_line(error)}") from error
-
-
-def _is_batch(tensor: Tensor, call: Example) -> bool:
-    """Not so a scalar, or a mask that all samples share."""
-    main = max(tensors_in((call.args, call.kwargs)), key=Tensor.dim)
-    return tensor.ndim > 0 and tensor.shape[:1] == main.shape[:1]
-
-
-def _with_batch(call: Example, size: int) -> Example:
-    def repeated(tensor: Tensor) -> Tensor:
-        return tensor[[index % len(tensor) for index in range(size)]] if _is_batch(tensor, call) else tensor
-
-    return Example(*tree_map_only(Tensor, repeated, (call.args, dict(call.kwargs))))
-
-
-def _tolerance(weight: Tensor) -> float:
-    if weight.element_size() == 2:
-        return 5e-2
-    return 1e-2 if weight.is_cuda else 1e-4  # a GPU's algorithms round otherwise than the CPU's
-
-
-def _error(found: Tensor, wanted: Tensor) -> Tensor:
-    found, wanted = found.cpu().double(), wanted.cpu().double()
-    differences = torch.where(found == wanted, 0, found - wanted).abs()  # masked scores are infinite in both
-    return (
-        differences.max() / wanted.nan_to_num(0, 0, 0).abs().max().clamp_min(1e-12) if wanted.numel() else found.sum()
-    )
+def _matched(example: Any, batch: Any) -> Iterator[Tensor]:
+    """The batch's tensors in the file's order, which is the example's."""
+    if isinstance(example, Mapping) and isinstance(batch, Mapping):
+        for key, part in example.items():
+            if key in batch:
+                yield from _matched(part, batch[key])
+            elif any(True for _ in tensors_in(part)):
+                raise ValueError(f"A batch has the keys {list(batch)}, and lacks the input {key!r}.")
+    elif isinstance(example, list | tuple) and isinstance(batch, list | tuple):
+        for pair in zip(example, batch):
+            yield from _matched(*pair)
+    else:
+        yield from (tensor for _, tensor in zip(tensors_in(example), tensors_in(batch)))

@@ -1,19 +1,60 @@
-"""Tracing a model into the program that every exported format starts from."""
+"""Tracing a model into the program that every exported format starts from, and saving that as a .pt2 file."""
 
 from __future__ import annotations
 
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
 
+from prune_kit.exporting.sizes import BATCH, FreeSize, inputs_of, traced
+from prune_kit.model.copying import device_of
 from prune_kit.model.errors import first_line
+from prune_kit.model.example import Example
 
 
 def export_program(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any = None
-) -> torch.export.ExportedProgram:
+    network: nn.Module, example: Example, sizes: Sequence[FreeSize], returned: Callable[[Any], Any]
+) -> ExportedProgram:
+    """`network` must be ours. The program gives what `returned` makes of its output."""
+    call = Example(*traced(example, sizes).inputs_for(network))
+    call.run(network)  # a model that keeps tensors for the latest size, as a detector its anchors, now has this one's
+    shapes, axes = torch.export.ShapesCollection(), [dict[int, Any]() for _ in inputs_of(call)]
+    for size in sizes:
+        for place, axis in size.axes:
+            axes[place][axis] = Dim.DYNAMIC if size.kind == BATCH else Dim.AUTO
+    for tensor, free in zip(inputs_of(call), axes):
+        if free:
+            shapes[tensor] = free
+    # A hook, since a wrapper would rename the inputs and the weights.
+    hook = network.register_forward_hook(lambda _, __, output: returned(output))
     try:
-        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        with hook, torch.autocast(device_of(network).type, enabled=False):
+            return torch.export.export(network, call.args, dict(call.kwargs), dynamic_shapes=shapes if sizes else None)
     except Exception as error:  # the user's forward can raise anything
         raise ValueError(f"torch.export can't trace this model ({first_line(error)}).") from error
+
+
+def input_shapes(program: ExportedProgram) -> dict[str, list[int | None]]:
+    """By the name of each input tensor. A free size is None."""
+    names = set(filter(lambda name: isinstance(name, str), program.graph_signature.user_inputs))
+    values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names}
+    return {
+        name: [int(size) if str(size).isdigit() else None for size in value.shape]
+        for name, value in values.items()
+        if isinstance(value, Tensor)
+    }
+
+
+def write_program(program: ExportedProgram, path: Path) -> None:
+    for module in filter(lambda module: isinstance(module, torch.fx.GraphModule), program.graph_module.modules()):
+        for node in module.graph.nodes:
+            node.meta.pop("stack_trace", None)  # the paths and lines of the source
+    program.example_inputs = None  # they may be private, and would be saved whole
+    # PyTorch's own writer aborts the interpreter when a write fails.
+    torch.export.save(program, saved := io.BytesIO())
+    path.write_bytes(saved.getbuffer())

@@ -1,1 +1,1 @@
-"""Measuring time: of single ops, and of whole models under each runtime."""
+"""Measuring time: of single ops, and of a model's cuts against the dense one."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +20,7 @@ from prune_kit.latency.model import LatencyModel, fit_to_ops
 from prune_kit.latency.variants import Variants
 from prune_kit.latency.workload import Op, Shape, Workload
 from prune_kit.model.nested import tensors_in
+from prune_kit.runtimes.timing import wall_seconds
 
 REPEATS = 5
 ENOUGH_SECONDS = 0.03
@@ -74,16 +74,6 @@ def op_seconds(op: Callable[[], object], device: torch.device) -> float:
     while len(samples) < REPEATS and sum(samples) < ENOUGH_SECONDS:
         samples.append(_gpu_seconds(op, device) if device.type == "cuda" else wall_seconds(op, device))
     return max(min(samples), 1e-9)
-
-
-def wall_seconds(call: Callable[[], object], device: torch.device) -> float:
-    """From the call until the device is idle."""
-    synchronize = partial(torch.accelerator.synchronize, device) if device.type != "cpu" else torch.cpu.synchronize
-    synchronize()
-    start = time.perf_counter()
-    call()
-    synchronize()
-    return time.perf_counter() - start
 
 
 def _gpu_seconds(op: Callable[[], object], device: torch.device, calls: int = 3) -> float:

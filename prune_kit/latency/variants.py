@@ -18,9 +18,9 @@ from prune_kit.surgery.slicing import slicing
 
 
 class Variants:
-    def __init__(self, model: nn.Module, example: Example, graph: Graph | None, *, on_cpu: bool = False) -> None:
-        self.dense = scratch_copy(model).cpu().float() if on_cpu else scratch_copy(model)
-        self.example, self.device, self._graph = example, device_of(self.dense), graph
+    def __init__(self, model: nn.Module, example: Example, graph: Graph | None) -> None:
+        """`model` must be a scratch copy."""
+        self.dense, self.example, self.device, self._graph = model, example, device_of(model), graph
         if example.outside:
             for name, module in self.dense.named_modules():
                 if is_within(name, example.outside) and not is_within(name.rpartition(".")[0], example.outside):

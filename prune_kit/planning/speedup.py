@@ -14,12 +14,12 @@ from tqdm.auto import tqdm
 
 from prune_kit.graph.groups import Graph
 from prune_kit.latency.model import LatencyModel, fit_to_totals
-from prune_kit.latency.runtimes import Clock
 from prune_kit.latency.timer import Timer
 from prune_kit.model.example import Example
 from prune_kit.options import Options
 from prune_kit.planning.allocation import Allocator
 from prune_kit.planning.widths import WidthSteps
+from prune_kit.runtimes.timing import Clock
 from prune_kit.surgery.plan import Plan
 
 # As multiples of the target. Aiming above it leaves room for the noise in someone else's timing.
@@ -29,7 +29,7 @@ STILL_CLOSE = 1.09
 FLAT = 0.97  # of the narrowest model's speed: no different from it
 # Trials, after which a result that is merely close will do; and after which any that meets the target will.
 PATIENT_TRIALS, MOST_TRIALS = 5, 12
-PATIENT_BUILDS = 2  # for runtimes that compile or export each model
+PATIENT_BUILDS = 2  # for runtimes that compile or export each model, and for timings that need not be exact
 MOST_WAITING_SECONDS = 20.0  # for slow spells of the host to pass, in one plan
 # The share of each width that a probe keeps, and the alignment that it looks for near there.
 PROBES = ((0.87, 8), (0.75, 64), (0.68, 16), (0.58, 1), (0.5, 64), (0.42, 32), (0.33, 8), (0.24, 32), (0.13, 16))
@@ -76,16 +76,16 @@ class WidthSearch:
         minimum: np.ndarray,
     ) -> None:
         self._timer, self._graph, self._sizes, self._steps = timer, graph, graph.sizes, steps
-        self._target, self._runtime, self._base, self._trials = target, timer.runtime, base, [start]
+        self._target, self._backend, self._base, self._trials = target, timer.backend, base, [start]
         # What is left of the narrowest model's time is the host's launches, and the ops that no width changes.
         self._narrowest, self._waited = self._clock(minimum), 0.0
         self.floor = self._time(minimum, self._narrowest, lambda speedup: speedup < 1.2 * target)
-        self._window = STEADY if self._runtime == "cuda_graph" else (LOWEST, AIM, HIGHEST)
+        self._window = STEADY if self._backend.is_steady else (LOWEST, AIM, HIGHEST)
         self._aim = min(self._window[1] * target, (target + self.floor.speedup) / 2)
 
     def _op_model(self) -> LatencyModel | None:
         probes = probe_widths(self._graph, self._steps)
-        if not callable(self._runtime):
+        if self._backend.runs_here:
             # At another image size, each op's share is about the same, and the trials correct the scale.
             return self._timer.per_op(probes).without(self._base.idle)
         # The function's device may be anything, so how this one runs each op says nothing.
@@ -98,7 +98,7 @@ class WidthSearch:
         self._losses, self._measured, self._per_op = losses, measured, self._op_model()
         target, slow, fast = self._target, self._trials[0], self.floor
         lowest, highest = min(self._window[0] * target, (target + self._aim) / 2), self._window[2] * target
-        patience = PATIENT_BUILDS if self._runtime in ("compile", "onnxruntime") else PATIENT_TRIALS
+        patience = PATIENT_BUILDS if self._backend.builds_slowly or self._backend.is_rough else PATIENT_TRIALS
         widest = fast  # of those that meet the target
         for count in tqdm(range(1, MOST_TRIALS + 1), f"Trying for {target:g}×", leave=False, disable=None):
             if (kept := self._propose(slow, fast)) is None:
@@ -162,7 +162,7 @@ class WidthSearch:
         allowed = self._timer.dense_seconds / self._target
         while True:
             start, seconds = time.monotonic(), narrow()
-            is_patient = self._runtime == "eager" and self._waited < MOST_WAITING_SECONDS
+            is_patient = self._backend.waits_for_host and self._waited < MOST_WAITING_SECONDS
             if seconds <= allowed or not is_patient or self._narrowest() <= allowed:
                 return seconds
             self._waited += time.monotonic() - start

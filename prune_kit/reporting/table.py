@@ -1,7 +1,6 @@
 """The before/after table that ends every run."""
 
 import io
-import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,14 +8,13 @@ import torch
 from torch import nn
 
 from prune_kit.graph.tracer import batch_size_of, count_macs
-from prune_kit.latency.probes import wall_seconds
-from prune_kit.model.copying import device_of, scratch_copy
+from prune_kit.latency.timer import Timer
+from prune_kit.latency.variants import Variants
+from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example
-from prune_kit.model.modes import sandbox
-from prune_kit.model.nested import tensors_in
 from prune_kit.reporting.text import columns, count
+from prune_kit.runtimes.runtime import RuntimeOption
 
-_TIMING_SECONDS = 0.2
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "params": ("Parameters", count),
     "macs": ("MACs", count),
@@ -25,24 +23,22 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 
 
-def measure(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The figures of one column. They come from a copy, so `model` and the random state stay as they are."""
-    example = Example.of(args, kwargs)
-    model = scratch_copy(model)
-    device = device_of(model)
-    counted = counted_costs(model, example)
-    inputs, keywords = example.inputs_for(model)
-    with sandbox(device):
-        latency = _median_seconds(lambda: example.call(model, *inputs, **keywords), device)
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
-    shapes = ["×".join(map(str, tensor.shape)) for tensor in tensors_in((inputs, keywords)) if tensor.ndim > 1][:1]
-    weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-    return {
-        "zeros": sum(int((weight == 0).sum()) for weight in weights) / max(sum(map(torch.numel, weights)), 1),
-        **counted,
-        "latency": latency,
-        "setting": ", ".join([f"eager PyTorch on {hardware}", *(f"input {shape}" for shape in shapes)]),
-    }
+def measure(
+    dense: nn.Module, pruned: nn.Module, example: Example, runtime: RuntimeOption = "eager"
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The figures of both columns. They come from copies, so the models and the random state stay as they are."""
+    timer = Timer(dense, example, None, runtime)
+    with timer.running():
+        other = Variants(timer.backend.placed(pruned), timer.variants.example, None).dense
+        speedup = timer.speedup(timer.clock(other), lambda _: False)
+    setting = timer.backend.describe(timer.variants.example)
+
+    def column(model: nn.Module, latency: float) -> dict[str, Any]:
+        weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+        zeros = sum(int((weight == 0).sum()) for weight in weights) / max(sum(map(torch.numel, weights)), 1)
+        return {"zeros": zeros, **counted_costs(model, example), "latency": latency, "setting": setting}
+
+    return column(scratch_copy(dense), timer.dense_seconds), column(scratch_copy(pruned), timer.dense_seconds / speedup)
 
 
 def counted_costs(model: nn.Module, example: Example) -> dict[str, Any]:
@@ -54,13 +50,6 @@ def counted_costs(model: nn.Module, example: Example) -> dict[str, Any]:
 
 def macs_per_sample(model: nn.Module, example: Example) -> float:
     return count_macs(model, example) / batch_size_of(example)
-
-
-def _median_seconds(run: Callable[[], object], device: torch.device) -> float:
-    times: list[float] = []
-    while len(times) < 4 or sum(times[1:]) < _TIMING_SECONDS:
-        times.append(wall_seconds(run, device))
-    return statistics.median(times[1:])  # the first call warms up
 
 
 def format_table(

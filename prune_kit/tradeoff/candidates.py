@@ -38,7 +38,7 @@ class Candidates:
         )
         inputs = engine.scoring_inputs(engine.score(), self._repair.batches)
         self._planner = Planner(dimensions, self._prices, self._repair, engine.criterion(True), inputs)
-        self.dense, self.judge = engine.model, Judge(self._repair.batches)
+        self.dense, self.batches, self.judge = engine.model, self._repair.batches, Judge(self._repair.batches)
 
     def furthest(self) -> float:
         return 1 / self._prices.share(self._dimensions.smallest())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from prune_kit.reporting import markup
 from prune_kit.reporting.figures import ACCENT, KEPT, blank_figure
-from prune_kit.tradeoff.result import PRUNED, RESIZED, Found
+from prune_kit.tradeoff.result import INT8, PRUNED, RESIZED, Found
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,6 +35,9 @@ def tradeoff_figure(found: Found) -> Figure:
         if points := [point for point in found.points if point.kind == kind and point.metric is not None]:
             speeds, metrics = zip(*((point.speedup, point.metric) for point in (dense, *points)))
             axes.plot(speeds, metrics, style, color=colour, mfc=face, ms=size, label=kind)
+    for point in found.points:
+        if point.kind == INT8 and point.metric is not None:
+            axes.plot(point.speedup, point.metric, "D", color="black", ms=5, label=INT8)
     axes.plot(found.best.speedup, found.best.metric or 0, "o", ms=15, mfc="none", color="black", label="chosen")
     if found.max_drop is not None and dense.metric is not None:
         axes.axhline(dense.metric - found.max_drop, color="grey", linestyle=":", label="largest drop allowed")

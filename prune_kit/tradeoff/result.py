@@ -7,9 +7,14 @@ from typing import Any
 
 from torch import nn
 
+from prune_kit.model.example import Example
+from prune_kit.reporting.deployment import Exported, checked_suffix, export
 from prune_kit.reporting.text import columns, count
+from prune_kit.storage.paths import PathLike
+from prune_kit.tasks.inference import TaskOption
+from prune_kit.tradeoff.files import Kept
 
-DENSE, PRUNED, RESIZED = "dense", "pruned", "resize alone"
+DENSE, PRUNED, RESIZED, INT8 = "dense", "pruned", "resize alone", "int8 alone"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +30,8 @@ class Point:
     cut: str
     error: str | None = None
     model: nn.Module = field(repr=False)
+    file: Kept | None = field(default=None, repr=False, compare=False)
+    """Under ONNX Runtime, the file that was timed."""
 
 
 @dataclass(kw_only=True)
@@ -38,6 +45,8 @@ class Found:
     interrupted: bool = False
     samples: int | None = None
     """How many the metric rests on, unless `evaluate` gave it."""
+    example: Example = field(default=Example(), repr=False)
+    task: TaskOption = field(default=None, repr=False)
 
     @property
     def best(self) -> Point:
@@ -48,6 +57,15 @@ class Found:
     @property
     def model(self) -> Any:
         return self.best.model
+
+    def export(self, path: PathLike) -> Exported:
+        """Write the chosen model as a .onnx or .pt2 file. Under ONNX Runtime, that is the very file that was timed."""
+        kept = self.best.file
+        if kept and checked_suffix(path) == ".onnx":
+            return kept.copy_to(path)
+        if kept and kept.exported.quantisation:
+            raise ValueError(f"The chosen model is an int8 ONNX file, so its name must end in .onnx; got {path}.")
+        return export(self.model, self.example, path, task=self.task)
 
     def accepts(self, point: Point) -> bool:
         dense = self.points[0].metric
@@ -63,9 +81,10 @@ class Found:
         if best is dense or best.metric is None or dense.metric is None:
             return f"No faster model was found{limit}, so the result is the dense one."
         basis = f", on {self.samples} held-out samples" if self.samples else ""
+        alone = " It is int8 alone: no cut beat that." * (best.kind == INT8)
         return (
             f"The fastest model{limit} runs {best.speedup:.2f}× as fast as the dense one, and its {self.metric_name} "
-            f"is {best.metric:.4f} against {dense.metric:.4f} ({best.metric - dense.metric:+.4f}){basis}."
+            f"is {best.metric:.4f} against {dense.metric:.4f} ({best.metric - dense.metric:+.4f}){basis}.{alone}"
         )
 
     def rows(self) -> list[tuple[str, ...]]:
@@ -81,7 +100,9 @@ class Found:
         return rows
 
     def as_json(self) -> dict[str, Any]:
-        points = [{key: value for key, value in vars(point).items() if key != "model"} for point in self.points]
+        points = [
+            {key: value for key, value in vars(one).items() if key not in ("model", "file")} for one in self.points
+        ]
         head = {"verdict": self.verdict, "metric": self.metric_name, "max_drop": self.max_drop, "notes": self.notes}
         return head | {
             "samples": self.samples,

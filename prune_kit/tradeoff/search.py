@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import count
 from typing import Any
 
@@ -22,14 +22,18 @@ from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.options import TARGETS, Options, check_number
 from prune_kit.reporting.table import counted_costs
+from prune_kit.runtimes.onnx_runtime import GAIN, OnnxRuntime
+from prune_kit.runtimes.runtime import Runtime
 from prune_kit.tasks.drift import Drift, Measure, describe_tasks
 from prune_kit.tradeoff.candidates import Candidates, same_weights
-from prune_kit.tradeoff.result import DENSE, PRUNED, RESIZED, Found, Point
+from prune_kit.tradeoff.files import Files, Timed, stand_in
+from prune_kit.tradeoff.result import DENSE, INT8, PRUNED, RESIZED, Found, Point
 
 DEFAULT_SPEEDUPS = (1.25, 1.5, 2.0)
 # With `max_drop`, the speed-up climbs until one loses too much, and then the gap is halved.
 FIRST_SPEEDUP, CLIMB, TRIES, TRIES_WITH_A_RESIZE = 1.5, 4 / 3, 4, 3
 SMALLEST_GAP = 1.04
+AIMS = 3  # at a given speed-up, where a stand-in times the plan and the file may fall short
 
 
 def search(
@@ -47,20 +51,25 @@ def search(
 
     `evaluate(model)` returns a number, higher being better, and `max_drop` is in its units. By default the metric is
     the task's, against the dense model on held-out calibration data. The result has `.points`, and `.model`: the
-    fastest within `max_drop`.
+    fastest within `max_drop`. `.export(path)` writes it.
     """
     parsed = _checked(evaluate, max_drop, speedups, options)
     if calibration is None:
         raise ValueError("search needs calibration batches. They need no labels.")
     check_model(model)
     fixed = sorted(set(speedups or (DEFAULT_SPEEDUPS if max_drop is None else ())))
-    most = 1 + (2 * len(fixed) or TRIES + TRIES_WITH_A_RESIZE)
+    runtime = Runtime.of(parsed.runtime)
+    has_files = runtime.kind is OnnxRuntime
+    most = 1 + runtime.int8 + ((1 + (AIMS if has_files else 1)) * len(fixed) or TRIES + TRIES_WITH_A_RESIZE)
     tqdm.write(f"The search takes at most {most} evaluations.", file=sys.stderr)
     example = Example.for_model(model, example_inputs, example_kwargs)
     with _working():
-        candidates = Candidates(model, example, calibration, parsed)
+        planned = replace(parsed, runtime=stand_in(runtime)) if has_files else parsed
+        candidates = Candidates(model, example, calibration, planned)
+        files = Files(runtime, candidates.dense, example, candidates.batches, parsed.task) if has_files else None
     with tqdm(desc="Searching", total=most, unit="model", leave=False, disable=None) as progress:
-        run = _Search(candidates, example, evaluate, max_drop, progress)
+        run = _Search(candidates, files, example, evaluate, max_drop, progress)
+        run.found.task = parsed.task
         try:
             run.through(fixed) if fixed else run.towards_the_drop()
         except (KeyboardInterrupt, SystemExit) as stop:
@@ -102,6 +111,7 @@ class _Search:
     def __init__(
         self,
         candidates: Candidates,
+        files: Files | None,
         example: Example,
         evaluate: Callable[[nn.Module], float] | None,
         max_drop: float | None,
@@ -109,7 +119,10 @@ class _Search:
     ) -> None:
         self._candidates, self._example, self._evaluate, self._progress = candidates, example, evaluate, progress
         notes: list[str] = []
+        self._files = files
         self._measures: dict[nn.Module, Measure] = {}
+        self._planned: dict[nn.Module, float] = {}  # the speed-up of each cut, as the planner timed it
+        self._uncut = 1.0  # the speed-up with no cut
         # Without the dense model's metric no other means anything, so an error here ends the search.
         if evaluate is not None:
             name, metric = "metric", self._metric(candidates.dense)
@@ -119,10 +132,26 @@ class _Search:
             name, metric = " or ".join(dict.fromkeys(one.metric for one in drift.outputs)), drift.worst.value
             notes = describe_tasks(asdict(drift))
             progress.update()
-        dense = self._point(DENSE, candidates.dense, 1.0, "", metric)
-        self.found = Found(points=[dense], metric_name=name, max_drop=max_drop, notes=notes)
+        dense = self._point(DENSE, candidates.dense, 1.0, "", metric, files.dense if files else None)
+        self.found = Found(points=[dense], metric_name=name, max_drop=max_drop, notes=notes, example=example)
+        if files:
+            notes.append(f"Each speed is that of a file, over the dense float one's ({files.setting}).")
+            if files.int8:
+                self._add_int8_alone(files)
         with _working():
             self._furthest = candidates.furthest()
+
+    def _add_int8_alone(self, files: Files) -> None:
+        """An error here would come again with every cut, so it too ends the search."""
+        model, timed = plain_copy(self._candidates.dense), files.timed(None)
+        point = self._point(INT8, model, timed.speedup, "", self._metric(model, timed), timed)
+        self.found.points.append(point)
+        self.found.notes.append(f"All files but the dense one have {timed.kept.exported.quantisation} quantisation.")
+        self._uncut = timed.speedup
+        if timed.speedup <= GAIN:
+            self.note(f"int8 is no faster on this CPU: alone it runs at {timed.speedup:.2f}×. Try int8=False.")
+        if not self.found.accepts(point):
+            self.note("int8 alone already loses more than max_drop. Try int8=False.")
 
     def note(self, text: str) -> None:
         self.found.notes.append(text)
@@ -144,7 +173,20 @@ class _Search:
             if speedup > self._furthest:
                 self.note(f"{speedup:g}× is out of reach: the smallest model allowed runs at {self._furthest:.2f}×.")
             else:
-                self._try(speedup, with_resize=True)
+                self._aim_at(speedup)
+
+    def _aim_at(self, speedup: float) -> None:
+        """With int8, `speedup` is what the cut adds to it."""
+        aim = speedup
+        for attempt in range(AIMS):
+            points = self._try(aim, with_resize=attempt == 0)
+            if not (self._files and points) or (reached := points[-1].speedup / self._uncut) >= speedup:
+                return
+            planned = max(aim, self._planned.get(points[-1].model, aim))
+            aim = min(planned * SMALLEST_GAP * speedup / reached, self._furthest / SMALLEST_GAP)
+            if aim <= planned:
+                break
+        self.note(f"The last cut for {speedup:g}× made its file only {reached:.2f}× as fast.")
 
     def towards_the_drop(self) -> None:
         good, bad = 1.0, math.inf
@@ -158,7 +200,7 @@ class _Search:
                 return
             if not any(map(self.found.accepts, self._try(speedup, with_resize=attempt < TRIES_WITH_A_RESIZE))):
                 bad = speedup
-            good = self.found.best.speedup
+            good = max(self._planned.get(point.model, 1.0) for point in filter(self.found.accepts, self.found.points))
             bad = bad if bad > good else math.inf
 
     def _try(self, speedup: float, with_resize: bool) -> list[Point]:
@@ -167,20 +209,25 @@ class _Search:
         for kind, build in builders[not with_resize :]:
             try:
                 with _working():
-                    built = build(speedup)
-            except (ValueError, RuntimeError) as error:  # such as no memory: the finished points are worth more
+                    if not (built := build(speedup)):
+                        continue
+                    model, planned, cut = built
+                    if known := [one for one in self.found.points if one.cut == cut and same_weights(one.model, model)]:
+                        points += known
+                        continue
+                    timed = self._files.timed(model) if self._files else None
+            except (
+                ValueError,
+                RuntimeError,
+                OSError,
+            ) as error:  # such as no memory: the finished points are worth more
                 self.note(f"No model was made for {speedup:.2f}×: {first_line(error)}")
                 continue
-            if not built:
-                continue
-            model, measured, cut = built
-            if known := [one for one in self.found.points if one.cut == cut and same_weights(one.model, model)]:
-                points += known
-                continue
+            self._planned[model], measured = planned, timed.speedup if timed else planned
             try:
-                points.append(self._point(kind, model, measured, cut, self._metric(model)))
+                points.append(self._point(kind, model, measured, cut, self._metric(model, timed), timed))
             except Exception as error:  # the user's function can raise anything
-                points.append(self._point(kind, model, measured, cut, None, first_line(error)))
+                points.append(self._point(kind, model, measured, cut, None, timed, first_line(error)))
                 self.note(f"The model at {measured:.2f}× ({kind}) could not be evaluated: {first_line(error)}")
             self.found.points[1:] = sorted([*self.found.points[1:], points[-1]], key=lambda point: point.speedup)
         return points
@@ -189,15 +236,19 @@ class _Search:
         with _working():
             return self._candidates.judge.drift(scratch_copy(model).float())
 
-    def _metric(self, model: nn.Module) -> float:
+    def _metric(self, model: nn.Module, timed: Timed | None = None) -> float:
+        """A float file has been checked to compute what its model does. An int8 file must run itself."""
         self._progress.update()
+        int8 = self._files if self._files and self._files.int8 else None
         if self._evaluate is None:
-            if (drift := self._drift(model)) is None:
+            if (drift := int8.drift(timed.file) if int8 and timed else self._drift(model)) is None:
                 raise ValueError("Its outputs can't be compared with the dense model's.")
             self._measures[model] = drift.worst
             return drift.worst.value
-        # A copy, since a Trainer moves what it is given.
-        answer = self._evaluate(plain_copy(model))
+        if int8 and timed:
+            answer = int8.evaluated(self._evaluate, model, timed.file)
+        else:
+            answer = self._evaluate(plain_copy(model))  # a copy, since a Trainer moves what it is given
         try:
             metric = float(answer)
         except (TypeError, ValueError, RuntimeError):
@@ -207,7 +258,16 @@ class _Search:
         return metric
 
     def _point(
-        self, kind: str, model: nn.Module, speedup: float, cut: str, metric: float | None, error: str | None = None
+        self,
+        kind: str,
+        model: nn.Module,
+        speedup: float,
+        cut: str,
+        metric: float | None,
+        timed: Timed | None,
+        error: str | None = None,
     ) -> Point:
         costs = counted_costs(model, self._example)
+        if timed:
+            costs |= {"file": timed.kept, "file_bytes": timed.file.bytes}
         return Point(kind=kind, speedup=speedup, metric=metric, cut=cut, error=error, model=model, **costs)

@@ -43,7 +43,7 @@ def test_compiled_things_unwrap():
     assert pytorch.uncompiled_module(torch.compile(layer)) is pytorch.uncompiled_module(layer) is layer
     assert pytorch.uncompiled_function(torch.compile(function)) is function
     assert pytorch.uncompiled_function(function) is None
-    with torch._dynamo.config.patch(recompile_limit=2), pytorch.many_recompiles():
+    with torch._dynamo.config.patch(recompile_limit=2), pytorch.compiling_aside(lambda _: None):
         assert torch._dynamo.config.recompile_limit > 2
 
 

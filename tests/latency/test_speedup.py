@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import prune_kit
-from prune_kit.latency import probes, runtimes, timer
+from prune_kit.latency import probes
 from prune_kit.latency.cache import TimingCache
 from prune_kit.latency.model import fit_to_ops
 from prune_kit.latency.variants import Variants
@@ -17,6 +17,7 @@ from prune_kit.model.example import Example
 from prune_kit.planning import speedup as planner
 from prune_kit.planning.channel_analysis import analyse
 from prune_kit.planning.widths import WidthSteps
+from prune_kit.runtimes.eager import Eager
 from tests.latency.fakes import FakeDevice, conv1d, conv3d, mixed, mlp, transformer
 
 
@@ -24,7 +25,7 @@ def parts(build, device="cpu"):
     model, x = build()
     example = Example.of(x.to(device))
     graph = analyse(model.to(device), example, ()).graph
-    variants = Variants(model, example, graph)
+    variants = Variants(model.eval(), example, graph)
     return variants, Workload(variants.dense, example, graph), planner.probe_widths(graph, WidthSteps(graph, 8, 1, {}))
 
 
@@ -132,37 +133,11 @@ def test_a_damaged_cache_counts_as_empty(damage, cache_folder):
 
 def test_wrong_op_timings_are_corrected_by_timing_the_whole_model(monkeypatch):
     (model, x), device = mixed(), FakeDevice(tile=16)
-    monkeypatch.setattr(timer, "clock", lambda _, variants, module: lambda: device(module, x))
+    monkeypatch.setattr(Eager, "clock", lambda _, module, *inputs: lambda: device(module, x))
     timings = np.random.default_rng(0)
     monkeypatch.setattr(probes, "op_seconds", lambda op, _: op().numel() * 1e-8 * timings.uniform(1, 2))
     small = prune_kit.prune(model, x, speedup=2)
     assert 1 <= device.exact(model, x) / device.exact(small, x) / 2 <= 1.10
-
-
-@pytest.mark.parametrize("runtime", ["_eager", "_compiled", "_onnxruntime"])
-def test_each_runtime_runs_the_model_that_it_times(runtime):
-    model, x = mlp()
-    with torch.no_grad(), torch.compiler.set_stance("default", force_backend="eager"):
-        output = getattr(runtimes, runtime)(model, (x,), {})()
-        torch.testing.assert_close(torch.as_tensor(output[0] if isinstance(output, list) else output), model(x))
-
-
-def test_cuda_graphs_need_a_gpu():
-    with pytest.raises(ValueError, match="needs a model on a CUDA device, and this one is on cpu"):
-        prune_kit.prune(*mlp(), speedup=2, runtime="cuda_graph")
-
-
-@pytest.mark.gpu
-@torch.no_grad()
-def test_a_cuda_graph_replays_the_forward_and_one_that_waits_is_refused():
-    model, x = (part.cuda() for part in mlp())
-    replay = runtimes._captured(model, (x,), {})
-    x.normal_()
-    torch.testing.assert_close(replay(), model(x))
-    model.register_forward_hook(lambda _, __, output: output / float(output.norm()))
-    with pytest.raises(ValueError, match="never waits for the GPU"):
-        prune_kit.prune(model, x, speedup=2, runtime="cuda_graph")
-    assert model(torch.randn_like(x)).isfinite().all()
 
 
 def test_a_slow_spell_of_the_host_does_not_cost_channels(monkeypatch):
@@ -172,12 +147,7 @@ def test_a_slow_spell_of_the_host_does_not_cost_channels(monkeypatch):
     def seconds(module):
         return max(device.exact(module, x), launches if 6 <= next(calls) < 60 else 0)  # from the first trial on
 
-    monkeypatch.setattr(timer, "clock", lambda _, variants, module: lambda: seconds(module))
+    monkeypatch.setattr(Eager, "clock", lambda _, module, *inputs: lambda: seconds(module))
     monkeypatch.setattr(probes, "op_seconds", lambda op, _: op().numel() * 1e-8)
     small = prune_kit.prune(model, x, speedup=2)
     assert 1 <= device.exact(model, x) / device.exact(small, x) / 2 <= 1.10
-
-
-def test_a_burst_of_other_work_is_not_taken_for_a_speedup():
-    dense = itertools.chain([5.4, 6.0], itertools.repeat(1.0))
-    assert runtimes.compare(dense.__next__, lambda: 1.0, precise=lambda _: False).speedup == 1

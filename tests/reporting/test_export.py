@@ -110,7 +110,7 @@ def test_a_file_that_int8_ruins_comes_with_a_warning():
         ("model.engine", {}, "must end in"),
         ("model.onnx", {"int8": True}, "calibration data"),
         ("model.pt2", {"int8": True, "calibration": IMAGES}, "needs a .onnx"),
-        ("model.onnx", {"int8": True, "calibration": IMAGES[..., :6]}, r"shape \[3, 8, 6\]"),
+        ("model.onnx", {"int8": True, "calibration": IMAGES[..., :6]}, r"shape \[8, 3, 8, 6\].*dynamic=True"),
         ("model.onnx", {"int8": True, "calibration": IMAGES.byte()}, "holds torch.uint8"),
     ],
 )

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from prune_kit.model.example import Example
 from prune_kit.reporting.table import format_table, measure
 
 
@@ -12,7 +13,7 @@ def test_measure_counts_by_hand_and_touches_nothing(device, tmp_path):
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     random_state = torch.get_rng_state()
 
-    figures = measure(model, (images,), {})
+    figures, _ = measure(model, model, Example((images,)))
 
     assert figures["params"] == 64 * 27 + 2 * 64
     assert figures["zeros"] == 0.25

@@ -1,0 +1,61 @@
+"""Timing a call, and comparing two timings."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+Clock = Callable[[], float]  # each call times the model afresh
+
+CALLS, LONG_SECONDS = 3, 0.005
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 80
+PRECISION, ROUGH_PRECISION = 0.005, 0.04
+PATIENCE_SECONDS = 15.0
+
+
+class Comparison(NamedTuple):
+    speedup: float
+    dense_seconds: float
+
+
+def compare(dense: Clock, narrow: Clock, precise: Callable[[float], bool]) -> Comparison:
+    """The two take turns, since a machine's speed drifts. A speed-up that must be `precise` gets more rounds."""
+    start, rounds = time.monotonic(), []
+    while True:
+        rounds.append((dense(), narrow()))
+        ratios = np.array([wide / slim for wide, slim in rounds])
+        speedup = float(np.median(ratios))
+        error = np.std(np.clip(ratios / speedup, 0.8, 1.25)) / np.sqrt(len(rounds))
+        settled = len(rounds) >= 2 * FEWEST_ROUNDS and error <= PRECISION
+        tired = len(rounds) >= MOST_ROUNDS or time.monotonic() - start > PATIENCE_SECONDS
+        will_do = error <= ROUGH_PRECISION and not precise(speedup)  # a burst of other work can spoil two of three
+        if len(rounds) >= FEWEST_ROUNDS and (settled or tired or will_do or np.ptp(ratios) == 0):
+            return Comparison(speedup, median(wide for wide, _ in rounds))
+
+
+def clock_of(call: Callable[[], object], device: torch.device) -> Clock:
+    """Warms `call` up first."""
+    call()
+
+    def seconds() -> float:
+        first = wall_seconds(call, device)
+        # The other model has had the caches, which only a short call notices.
+        return first if first > LONG_SECONDS else median(wall_seconds(call, device) for _ in range(CALLS))
+
+    return seconds
+
+
+def wall_seconds(call: Callable[[], object], device: torch.device) -> float:
+    """From the call until the device is idle."""
+    synchronize = partial(torch.accelerator.synchronize, device) if device.type != "cpu" else torch.cpu.synchronize
+    synchronize()
+    start = time.perf_counter()
+    call()
+    synchronize()
+    return time.perf_counter() - start

@@ -1,0 +1,1 @@
+from tests.latency.conftest import cache_folder  # noqa: F401
