@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,10 @@ def export_program(
 ) -> ExportedProgram:
     """`network` must be ours. The program gives what `returned` makes of its output."""
     call = Example(*traced(example, sizes).inputs_for(network))
-    call.run(network)  # a model that keeps tensors for the latest size, as a detector its anchors, now has this one's
+    # A model may keep tensors for the latest shape, such as a detector's anchors, and compare each shape with that.
+    # The tracer knows that a free batch is not 1, so after such a batch the comparison ties it to no size.
+    with suppress(Exception):  # the user's forward can raise anything
+        traced(call, [size._replace(traced=1) for size in sizes if size.kind == BATCH]).run(network)
     shapes, axes = torch.export.ShapesCollection(), [dict[int, Any]() for _ in inputs_of(call)]
     for size in sizes:
         for place, axis in size.axes:

@@ -110,7 +110,7 @@ def _resized(call: Example, axes: Sequence[Axis], size: int) -> Example:
     def change(tensor: Tensor) -> Tensor:
         for axis in [axis for place, axis in axes if inputs[place] is tensor]:
             rows = torch.arange(size, device=tensor.device) % tensor.shape[axis]
-            tensor = tensor[(*[slice(None)] * axis, rows)] if size != tensor.shape[axis] else tensor
+            tensor = tensor.index_select(axis, rows) if size != tensor.shape[axis] else tensor
         return tensor
 
     return mapped(call, change)

@@ -60,8 +60,8 @@ class Exported:
 
     @classmethod
     def of(cls, file: ModelFile, path: PathLike, **fields: Any) -> Exported:
-        own = {"file_bytes": file.bytes, "inputs": file.shapes, "outputs": file.output_names, "error": file.error}
-        return cls(path=os.fspath(path), **(own | fields))
+        names, size = file.output_names, file.bytes
+        return cls(path=os.fspath(path), file_bytes=size, inputs=file.shapes, outputs=names, error=file.error, **fields)
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{name} {describe_shape(shape)}" for name, shape in self.inputs.items())

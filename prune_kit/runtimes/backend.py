@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -26,7 +26,7 @@ class Backend(ABC):
     """Builds, runs and times one model and its cuts, as `runtime` says. Use it inside `running`."""
 
     title: ClassVar[str]
-    stance: ClassVar[str] = "force_eager"
+    stance: ClassVar[Literal["default", "force_eager"]] = "force_eager"
     """Whether `torch.compile` takes effect, as `torch.compiler.set_stance` says it."""
     has_int8: ClassVar[bool] = False
     fuses: ClassVar[bool] = False

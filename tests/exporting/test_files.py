@@ -190,3 +190,19 @@ def test_a_copy_finds_its_weights_under_its_own_name(monkeypatch):
     copy_onnx(Path("first.onnx"), Path("second.onnx"))
     os.remove("first.onnx.data")
     torch.testing.assert_close(run("second.onnx", input=x)["output"], model(x))
+
+
+def test_a_model_that_keeps_anchors_for_its_latest_shape_takes_any_batch():
+    class Model(nn.Conv2d):
+        shape, anchors = None, torch.empty(0)
+
+        def forward(self, x):
+            if self.shape != x.shape:
+                self.shape, self.anchors = x.shape, torch.arange(x.shape[3])
+            return super().forward(x) + self.anchors
+
+    model, x = Model(3, 2, 1), torch.randn(5, 3, 4, 4)
+    model(x[:2])
+    export(model, x[:2], "model.pt2")
+    for batch in (x[:1], x[:2], x):
+        torch.testing.assert_close(torch.export.load("model.pt2").module()(batch), model(batch))
