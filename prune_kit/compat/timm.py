@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from prune_kit.compat.configs import CONFIG, counts_in_config, with_counts
+
 FEATURE_INFO = "feature_info"
 # On a model and its head: the widths of what `forward_features` returns, and of what the classifier reads.
 FEATURE_WIDTHS = ("num_features", "in_features")
@@ -28,7 +30,7 @@ def get_number(module: nn.Module, attribute: str) -> Any:
     """A module's own attribute, or None. `feature_info` reads as the list of its widths."""
     if attribute == FEATURE_INFO and (levels := feature_levels(module)):
         return [int(level["num_chs"]) for level in levels]
-    return vars(module).get(attribute)
+    return counts_in_config(module).get(attribute) if "." in attribute else vars(module).get(attribute)
 
 
 def set_number(module: nn.Module, attribute: str, value: Any) -> None:
@@ -38,4 +40,6 @@ def set_number(module: nn.Module, attribute: str, value: Any) -> None:
         if not isinstance(held := vars(module)[attribute], list):
             wrapper = copy.copy(held)
             wrapper.info, value = value, wrapper
+    elif "." in attribute:
+        attribute, value = CONFIG, with_counts(vars(module)[CONFIG], {attribute: value})
     vars(module)[attribute] = value

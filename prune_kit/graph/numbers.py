@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from prune_kit.compat.configs import CONFIG, counts_in_config, with_counts
+from prune_kit.compat.patching import replaced
 from prune_kit.compat.pytorch import Conv
 
 
@@ -22,7 +24,7 @@ class Source(NamedTuple):
 
 
 class Number(int):
-    """An attribute's value, or if not `direct`, a multiple of those of `sources`. Other arithmetic gives plain ints."""
+    """An attribute's value, or if not `direct`, a multiple or sum of those of `sources`. All else is a plain int."""
 
     sources: tuple[Source, ...]
     direct: bool
@@ -38,6 +40,10 @@ class Number(int):
         return Number(int(self) * int(other), self.sources + getattr(other, "sources", ()), False)
 
     __rmul__ = __mul__
+
+    def __add__(self, other: Any) -> Any:
+        result = super().__add__(other)
+        return Number(result, self.sources + other.sources, False) if isinstance(other, Number) else result
 
     def __floordiv__(self, other: Any) -> Any:
         result = super().__floordiv__(other)
@@ -60,11 +66,14 @@ def _mark(value: Any, module: str, attribute: str, place: int | None = None) -> 
 
 @contextmanager
 def marked_numbers(model: nn.Module) -> Iterator[set[Source]]:
-    originals, sources = [], set[Source]()
+    originals, sources, configs = [], set[Source](), ExitStack()
     for name, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             continue
         own = vars(module)
+        if counts := {key: _mark(value, name, key) for key, value in counts_in_config(module).items() if value > 1}:
+            configs.enter_context(replaced(module, **{CONFIG: with_counts(own[CONFIG], counts)}))
+            sources.update(number.sources[0] for number in counts.values())
         for attribute, value in own.items():
             if isinstance(module, Conv) and attribute == "groups":  # follows from the weight's slice
                 continue
@@ -76,6 +85,7 @@ def marked_numbers(model: nn.Module) -> Iterator[set[Source]]:
     try:
         yield sources
     finally:
+        configs.close()
         for own, attribute, marked, value in originals:
             if own.get(attribute) is marked and marked == value:
                 own[attribute] = value

@@ -8,6 +8,7 @@ from fractions import Fraction
 
 from torch import nn
 
+from prune_kit.compat.configs import counts_in_config
 from prune_kit.compat.pytorch import Conv, own_children, own_parameters
 from prune_kit.graph.attributes import COUNTS_COPIES, COUNTS_HEADS
 from prune_kit.graph.layer_rules import drops_whole_groups
@@ -38,6 +39,7 @@ def following_numbers(model: nn.Module, shapes: Shapes) -> list[SetAttribute]:
         if type(module).__module__.startswith("torch.") or isinstance(module, Conv | nn.Linear | nn.MultiheadAttention):
             continue  # their sizes follow their tensors anyway
         numbers = {key: value for key, value in vars(module).items() if type(value) is int and value > 0}
+        numbers |= counts_in_config(module)
         heads = {key: value for key, value in numbers.items() if COUNTS_HEADS.search(key)}
         weights = [_key(name, f"{child}.weight") for child in own_children(module)]
         sides = [

@@ -1,5 +1,7 @@
 """Multi-query and grouped attention."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -119,6 +121,7 @@ DECODERS = {
     "grouped": ("Llama", {"num_key_value_heads": 2}),
     "grouped, eager": ("Llama", {"num_key_value_heads": 2, "attn_implementation": "eager"}),
     "fused multi-query": ("GPTBigCode", {}),
+    "fused, counted by the config": ("Phi3", {"num_key_value_heads": 2, "intermediate_size": 16}),
     "fused by heads": ("Falcon", {}),
     "fused by groups": ("Falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
 }
@@ -128,12 +131,13 @@ DECODERS = {
 def test_a_decoder_generates_alike_with_and_without_its_cache(name, tmp_path):
     transformers = pytest.importorskip("transformers")
     family, fields = DECODERS[name]
+    hidden = fields.get("intermediate_size", 32)  # so that the MLP has as many channels as the heads have
     sizes = {"vocab_size": 20, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 8}
     tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
 
     def build():
         config = getattr(transformers, f"{family}Config")(**sizes, **tokens, **fields, initializer_range=0.3)
-        config.update(dict.fromkeys(["intermediate_size", "n_inner", "ffn_hidden_size"], 32))
+        config.update(dict.fromkeys(["intermediate_size", "n_inner", "ffn_hidden_size"], hidden))
         return getattr(transformers, f"{family}ForCausalLM")(config).eval()
 
     model, ids = build(), torch.randint(1, 20, (2, 6))
@@ -153,3 +157,20 @@ def test_a_decoder_generates_alike_with_and_without_its_cache(name, tmp_path):
     torch.save(dict(small.state_dict()), tmp_path / "bare.pt")
     for network in (small, reloaded(small, build(), tmp_path), prune_kit.load(build(), tmp_path / "bare.pt")):
         assert relative_error(generated(network), expected) < 1e-4
+
+
+@pytest.mark.parametrize("keys", [2, 4])
+def test_a_layer_that_counts_its_heads_by_the_shared_config_gets_its_own_count(keys):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 20, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}
+    config = transformers.Phi3Config(**sizes, num_attention_heads=8, num_key_value_heads=keys, eos_token_id=1)
+    model, ids = transformers.Phi3ForCausalLM(config).eval(), torch.randint(20, (2, 6))
+    pruner = prune_kit.Pruner(model, ids, sparsity=0.125, dimensions=["heads"], ignore="model.layers.1")
+    pruner.step(1.0)
+    pruner.shrink_in_place()
+    counts = [layer.self_attn.config.num_attention_heads for layer in model.model.layers]
+    assert counts[0] < counts[1] == config.num_attention_heads == 8
+    small = pickle.loads(pickle.dumps(model))
+    small.set_attn_implementation("eager")
+    assert [one.shape[1] for one in small(ids, output_attentions=True).attentions] == counts
+    assert relative_error(small(ids).logits, model(ids).logits) < 1e-5
