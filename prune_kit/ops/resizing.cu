@@ -1,4 +1,4 @@
-// Bilinear resizing with no antialiasing, as F.interpolate does it. A thread makes all colours of one pixel.
+// Bilinear resizing with no antialiasing, as F.interpolate does it.
 
 struct Images {
   u64 input_strides[4];
@@ -20,8 +20,14 @@ using Element = u16;
 __device__ float widened(Element value) { return from_bfloat16(value); }
 // To the nearest, and ties to even. Only sm_80 and later have an instruction for it.
 __device__ Element narrowed(float value) {
+#if __CUDA_ARCH__ >= 800
+  Element narrow;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow) : "f"(value));
+  return narrow;
+#else
   const u32 bits = __float_as_uint(value);
   return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
 }
 #else
 using Element = u16;
@@ -50,6 +56,7 @@ struct Between {
   __device__ float mix(float one, float other) const { return (1 - share) * one + share * other; }
 };
 
+// For any strides. A thread makes all colours of one pixel.
 extern "C" __global__ void __launch_bounds__(THREADS)
     resize(const __grid_constant__ Images images, const Element* __restrict__ input, Element* __restrict__ output) {
   const u32 image = blockIdx.x / images.blocks_per_image;
@@ -68,3 +75,64 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                           across.mix(widened(lower[across.first]), widened(lower[across.second]))));
   }
 }
+
+#ifdef CHANNELS
+// A plane is one channel of a contiguous image, or a whole channels_last one, whose CHANNELS alternate along a row.
+struct Planes {
+  u32 height;
+  u32 width;
+  u32 output_height;
+  u32 output_width;
+  u32 rows_per_block;
+  u32 row_groups;  // threads that share a pair of columns, each taking every so many rows
+  u32 blocks_per_plane;
+};
+
+constexpr u32 LOADED = 16 / sizeof(Element);
+struct alignas(16) Loaded { Element values[LOADED]; };
+struct alignas(2 * sizeof(Element)) Pair { Element values[2]; };
+
+// For dense images whose rows can be read 16 bytes at a time. The kernel above spends its time on narrow loads and on
+// indices. Here a block first mixes whole rows into shared memory, and each thread then reuses one set of indices.
+extern "C" __global__ void __launch_bounds__(THREADS) resize_rows(
+    const __grid_constant__ Planes planes, const Element* __restrict__ input, Element* __restrict__ output) {
+  extern __shared__ float4 shared[];
+  const u32 plane = blockIdx.x / planes.blocks_per_plane;
+  const u32 top = blockIdx.x % planes.blocks_per_plane * planes.rows_per_block;
+  const u32 rows = min(planes.rows_per_block, planes.output_height - top);
+  const u32 length = planes.width * CHANNELS, loads = length / LOADED;
+  const Loaded* source = reinterpret_cast<const Loaded*>(input) + u64(plane) * planes.height * loads;
+
+#pragma unroll 2
+  for (u32 item = threadIdx.x; item < rows * loads; item += THREADS) {
+    const u32 row = item / loads, column = item - row * loads;
+    const Between down(top + row, planes.height, planes.output_height, loads);
+    const Loaded upper = source[down.first + column], lower = source[down.second + column];
+    const auto mixed = [&](u32 at) { return down.mix(widened(upper.values[at]), widened(lower.values[at])); };
+#pragma unroll
+    for (u32 at = 0; at < LOADED; at += 4)
+      shared[item * (LOADED / 4) + at / 4] = {mixed(at), mixed(at + 1), mixed(at + 2), mixed(at + 3)};
+  }
+  __syncthreads();
+
+  const u32 pairs = planes.output_width * CHANNELS / 2;
+  Pair* target = reinterpret_cast<Pair*>(output) + (u64(plane) * planes.output_height + top) * pairs;
+  const u32 group = threadIdx.x / pairs;
+  if (group >= planes.row_groups) return;
+  for (u32 pair = threadIdx.x - group * pairs; pair < pairs; pair += THREADS) {
+    const u32 pixel = 2 * pair / CHANNELS, channel = 2 * pair - pixel * CHANNELS;
+    const bool wraps = channel + 1 == CHANNELS;
+    const Between left(pixel, planes.width, planes.output_width, CHANNELS);
+    const Between right(pixel + wraps, planes.width, planes.output_width, CHANNELS);
+    const u32 next = wraps ? 0 : channel + 1;
+    const u32 places[4] = {u32(left.first) + channel, u32(left.second) + channel, u32(right.first) + next,
+                           u32(right.second) + next};
+#pragma unroll 4
+    for (u32 row = group; row < rows; row += planes.row_groups) {
+      const float* line = reinterpret_cast<const float*>(shared) + row * length;
+      target[row * pairs + pair] = {{narrowed(left.mix(line[places[0]], line[places[1]])),
+                                     narrowed(right.mix(line[places[2]], line[places[3]]))}};
+    }
+  }
+}
+#endif

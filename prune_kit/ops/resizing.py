@@ -16,7 +16,8 @@ from prune_kit.compat.pytorch import is_transformed
 from prune_kit.ops.launch import NVIDIA, SOURCES, Kernel, Launch, ceil_div, kernels_run_on
 
 THREADS = 256
-_IMAGES = struct.Struct("8Q6I")
+SHARED_BYTES = 32 * 1024  # for the rows of one block. Seven such blocks fit on a multiprocessor.
+_IMAGES, _PLANES = struct.Struct("8Q6I"), struct.Struct("7I")
 _ELEMENTS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
 
 
@@ -26,7 +27,9 @@ def resize(images: Tensor, size: Sequence[int]) -> Tensor:
         return F.interpolate(images, list(size), mode="bilinear")
     layout = torch.channels_last if images.stride(1) < images.stride(3) else torch.contiguous_format
     output = torch.empty((*images.shape[:2], *size), dtype=images.dtype, device=images.device, memory_format=layout)
-    launch = plan_resize(images.shape, images.stride(), output.shape, output.stride(), images.dtype)
+    is_dense = images.is_contiguous(memory_format=layout) and not images.data_ptr() % 16
+    launch = plan_resize_rows(images.shape, tuple(size), layout, images.dtype) if is_dense else None
+    launch = launch or plan_resize(images.shape, images.stride(), output.shape, output.stride(), images.dtype)
     launch(images.get_device(), images.data_ptr(), output.data_ptr())
     return output
 
@@ -50,3 +53,19 @@ def plan_resize(
     kernel = Kernel(SOURCES / "resizing.cu", "resize", THREADS, (_ELEMENTS[dtype],))
     images = _IMAGES.pack(*strides, *output_strides, *shape[1:], *output_shape[2:], blocks)
     return Launch(kernel, shape[0] * blocks, images)
+
+
+@functools.lru_cache(maxsize=64)
+def plan_resize_rows(
+    shape: Sequence[int], size: Sequence[int], layout: torch.memory_format, dtype: torch.dtype
+) -> Launch | None:
+    """For dense images. None unless their rows suit the wide loads and stores, and one fits in shared memory."""
+    channels = shape[1] if layout == torch.channels_last else 1
+    length, (pairs, odd) = shape[3] * channels, divmod(size[1] * channels, 2)
+    if length * dtype.itemsize % 16 or odd or 4 * length > SHARED_BYTES:
+        return None
+    blocks = ceil_div(size[0], SHARED_BYTES // (4 * length))
+    rows, groups = ceil_div(size[0], blocks), max(THREADS // pairs, 1)
+    kernel = Kernel(SOURCES / "resizing.cu", "resize_rows", THREADS, (_ELEMENTS[dtype], f"CHANNELS {channels}"))
+    planes = _PLANES.pack(*shape[2:], *size, rows, groups, blocks)
+    return Launch(kernel, shape[0] * shape[1] // channels * blocks, planes, 4 * length * rows)

@@ -14,7 +14,7 @@ from prune_kit.ops.compiler import nearest_target
 from prune_kit.ops.filter_plan import SHIPPED, Path, choose_path, plan_filter_l1, tap_stride
 from prune_kit.ops.launch import SOURCES, Kernel, compile_kernel, table_launches
 from prune_kit.ops.masking import merged_dims, plan_masks
-from prune_kit.ops.resizing import plan_resize
+from prune_kit.ops.resizing import plan_resize, plan_resize_rows
 from prune_kit.ops.row_column_sums import plan_row_column_sums, row_column_sums
 from tests.ops.helpers import DTYPES
 
@@ -47,6 +47,13 @@ LAUNCHES = {
     "im2col-wide": ("Geometry", lambda: im2col_launch(2, 3, 5, 99_999)),
     **{
         f"resize-{dtype}": ("Images", lambda dtype=dtype: plan_resize(*[(2, 3, 8, 8), (192, 64, 8, 1)] * 2, dtype))
+        for dtype in DTYPES
+    },
+    **{
+        f"resize-rows-{dtype}": (
+            "Planes",
+            lambda dtype=dtype: plan_resize_rows((2, 3, 8, 8), (6, 6), torch.channels_last, dtype),
+        )
         for dtype in DTYPES
     },
 }

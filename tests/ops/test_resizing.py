@@ -14,12 +14,23 @@ def small(images):
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    ("shape", "size"), [((3, 3, 56, 40), (37, 29)), ((2, 1, 9, 5), (1, 5)), ((1, 4, 5, 7), (11, 20))], ids=str
+    ("shape", "size"),
+    [
+        *[((3, 3, 56, 40), (37, 29)), ((2, 1, 9, 5), (1, 5)), ((1, 4, 5, 7), (11, 20))],
+        # These rows suit the wide loads: shrinking, enlarging, one block for many rows, and one row for each block.
+        *[
+            ((2, 3, 224, 224), (161, 160)),
+            ((2, 11, 22, 32), (88, 128)),
+            ((3, 1, 5, 8), (9, 2)),
+            ((1, 5, 3, 1024), (4, 700)),
+        ],
+    ],
+    ids=str,
 )
 def test_it_equals_interpolate_in_double_precision(device, layout, dtype, shape, size):
     images = torch.randn(shape, device=device).to(dtype, memory_format=layout)
     result, expected = resize(images, size), F.interpolate(images.cpu().double(), size, mode="bilinear")
-    tolerance = max(4 * torch.finfo(dtype).eps, 1e-4)
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-4, 1e-6 * shape[3])  # positions are float32 too
     torch.testing.assert_close(result.cpu().double(), expected, atol=tolerance, rtol=tolerance)
     assert result.dtype == dtype and result.is_contiguous(memory_format=layout)
 
@@ -46,3 +57,5 @@ def test_gradients_transforms_and_traces_meet_interpolate(device):
 def test_takes_one_launch():
     images = torch.randn(2, 3, 12, 10, device="cuda").to(memory_format=torch.channels_last)
     assert device_activity(lambda: small(images)) == ["resize"]
+    images = torch.randn(2, 3, 12, 16, device="cuda")
+    assert device_activity(lambda: resize(images, (6, 8))) == ["resize_rows"]
