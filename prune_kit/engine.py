@@ -24,7 +24,7 @@ from prune_kit.importance.inputs import ScoringInputs
 from prune_kit.importance.penalty import group_lasso
 from prune_kit.importance.taylor import TaylorSums
 from prune_kit.model.checks import check_model
-from prune_kit.model.copying import device_of, plain_copy, scratch_copy
+from prune_kit.model.copying import device_of, light_copy, plain_copy, scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.model.layers import SumsByLayer, check_finite, find_layers, pair_sums
 from prune_kit.model.live import LiveTensors
@@ -91,8 +91,9 @@ class Engine:
         self._events = 0
         self.progress = 0.0
         self.shrunk = False
-        self.survives_ctrl_c = self.was_interrupted = False
-        """Whether Ctrl-C merely ends a recovery, with its best state so far, and whether it has."""
+        self.owns_model = False
+        """Whether the model is our own copy. Ctrl-C then merely ends a recovery, with its best state so far."""
+        self.was_interrupted = False
         self.applied = Plan()
         """The edits that the live model has had before any shrink."""
         self.drift: dict[str, Any] | None = None
@@ -123,10 +124,11 @@ class Engine:
         with Rollback() as undo:
             if progress > self.progress and not self.shrunk:
                 undo.callback(self.strategy.restorer())
-                only_masks = calibration is None and not self.strategy.has_weight_norm
-                undo.keep_values(self._masked_tensors() if only_masks else self._live.by_name().values())
+                if calibration is None:  # a refit writes only at its end, and needs the memory until then
+                    normed = self.strategy.has_weight_norm
+                    undo.keep_values(self._live.by_name().values() if normed else self._masked_tensors())
                 self._keep_state(undo, structure=bool(self.options.calibrated_dimensions))
-            self._step(progress, calibration)
+            self._step(progress, calibration, undo)
 
     def _keep_state(self, undo: Rollback, *, structure: bool) -> None:
         undo.keep_entries(vars(self))
@@ -135,7 +137,7 @@ class Engine:
             for optimizer in (optimizer for outer in self._attachments for optimizer in nested(outer)):
                 undo.keep_entries(optimizer.state)
 
-    def _step(self, progress: float, calibration: Iterable[Any] | None) -> None:
+    def _step(self, progress: float, calibration: Iterable[Any] | None, undo: Rollback) -> None:
         l1 = self.score()
         if progress <= self.progress or self.shrunk:
             if l1 is not None and not l1.sum().isfinite():
@@ -146,14 +148,20 @@ class Engine:
             self._apply_live_plan()
             self._rescale_magnitudes()
         else:
-            self._select_and_refit(progress, l1, calibration)
+            changes = self._select_and_refit(progress, l1, calibration)
+            undo.keep_values(self._live.by_name().values())
+            self._apply_live_plan()
+            tensors = self._live.by_name()
+            for name, values in changes.items():
+                tensors[name].copy_(values)
         if pruned := progress > self.progress:
             self.progress, self._events, self._taylor = float(progress), self._events + 1, TaylorSums()
         self.apply_masks()
         if pruned and calibration is not None and (advice := drift_warning(self.drift, self.options)):
             warnings.warn(advice, stacklevel=1)
 
-    def _select_and_refit(self, progress: float, l1: Tensor | None, calibration: Iterable[Any]) -> None:
+    def _select_and_refit(self, progress: float, l1: Tensor | None, calibration: Iterable[Any]) -> dict[str, Tensor]:
+        """Returns the new values of the tensors that the refit changes."""
         if self.sharded:
             raise ValueError("calibration can't be used with a sharded model.")
         check_finite(self.strategy.layers, self._weights(), "weights")
@@ -168,18 +176,16 @@ class Engine:
             repair, result = batches.retrying(attempt)
             batches.grams.clear()
             changes, drift = repair.changes(result), Judge(batches).drift(result.model)
-        self._apply_live_plan()
-        tensors = self._live.by_name()
-        for name, values in changes.items():
-            tensors[name].copy_(values)
         self.drift, self.was_interrupted = asdict(drift) if drift else None, repair.was_interrupted
+        return changes
 
     def batches(self, calibration: Iterable[Any]) -> Batches:
-        return Batches(calibration, self.example, scratch_copy(self.model), self.options.task, self.options.effort)
+        reference = light_copy(self.model) if self.owns_model else scratch_copy(self.model)
+        return Batches(calibration, self.example, reference, self.options.task, self.options.effort)
 
     def repair(self, batches: Batches) -> Repair:
         layers, steps = self.strategy.refitted, self.options.recover
-        return Repair(batches, layers, self.analysis.ignored, steps, survives_ctrl_c=self.survives_ctrl_c)
+        return Repair(batches, layers, self.analysis.ignored, steps, survives_ctrl_c=self.owns_model)
 
     def _rescale_magnitudes(self) -> None:
         if not self.shrunk and self.strategy.has_weight_norm:

@@ -125,7 +125,7 @@ def pruned_copy(
             for original, duplicate in zip(model.parameters(), working.parameters()):
                 duplicate.grad = original.grad
         engine = Engine(working, Example.for_model(model, example_inputs, example_kwargs), parsed)
-        engine.survives_ctrl_c = True
+        engine.owns_model = True
         engine.step(1.0, calibration=calibration)
         engine.shrink_in_place()
         working.zero_grad()

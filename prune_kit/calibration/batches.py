@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from prune_kit.calibration.budget import READ, REPORT, Budget, Cost
+from prune_kit.calibration.budget import JUDGING, READ, REPORT, Budget, Cost
 from prune_kit.calibration.gram import Gram
 from prune_kit.calibration.reading import Reader
 from prune_kit.graph.tape import Tape
@@ -47,7 +47,9 @@ class Batches:
     ) -> None:
         self.reference, self.device, self.outside = reference.float(), device_of(reference), example.outside
         self.grams: dict[str, Gram] = {}  # filled by moments.py
-        self.budget, self.reader = Budget.of(effort, self.device), Reader(source, example, parameter_names(reference))
+        self.budget = Budget.of(effort, self.device)
+        has_room = self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[0] >= self.budget.memory
+        self.reader = Reader(source, example, parameter_names(reference), self.device if has_room else "cpu")
         calls = self.reader.sample(self.budget.samples(READ), self.budget.data_bytes)
         with full_precision(self.device):
             start = (
@@ -62,7 +64,7 @@ class Batches:
                 self.budget = replace(self.budget, cost=Cost.of(self.reference, self.first, self.tape))
             self.fitted, self.held_out = self._divided(calls)
             self.samples = sum(map(samples_in, self.fitted))
-            self.objective = self.retrying(lambda: self._prepared(task))
+            self.objective = self.retrying(lambda: self._find_tasks(task))
 
     def _divided(self, calls: list[Example]) -> tuple[list[Example], list[Example]]:
         """This empties `calls`, so that the data is never held more than twice."""
@@ -87,15 +89,9 @@ class Batches:
                 part[:] = [part[index] for index in torch.randperm(len(part), generator=generator).tolist()]
         return parts
 
-    def _prepared(self, task: TaskOption) -> Objective:
-        if self.budget.largest_batch == Budget.largest_batch:  # once memory has run out, the data stays on the CPU
-            self._move(self.device)
-        return Objective(self.reference, _blaming(self.some(self.fitted, self.samples, 16)), task)
-
-    def _move(self, device: torch.device) -> None:
-        for part in (self.fitted, self.held_out):
-            for index, call in enumerate(part):
-                part[index] = mapped(call, lambda tensor: tensor.to(device))
+    def _find_tasks(self, task: TaskOption) -> Objective:
+        calls = self.some(self.fitted, self.budget.samples(JUDGING), 16)
+        return Objective(self.reference, _blaming(calls), task)
 
     def retrying(self, work: Callable[[], Result]) -> Result:
         """If the GPU runs out of memory, `work` begins again on smaller batches."""
@@ -107,8 +103,9 @@ class Batches:
                     raise
             self.budget = self.budget.halved()
             self.grams.clear()
-            self._move(torch.device("cpu"))
-            self.fitted, self.held_out = (self.some(part, math.inf) for part in (self.fitted, self.held_out))
+            self.reader.device = "cpu"
+            for part in (self.fitted, self.held_out):
+                part[:] = [mapped(call, Tensor.cpu) for call in self.some(part, math.inf)]
 
     @property
     def judging(self) -> list[Example]:

@@ -37,9 +37,9 @@ class Machine(NamedTuple):
     """Training steps for each batch that is read, since a loader can't keep up with a GPU."""
 
 
-CPU = Machine(4e10, 4e9, 2e-5, 110, 0.8, 32, 32, 5000, 1)  # two cores
+CPU = Machine(4e10, 4e9, 2e-5, 110, 0.8, 16, 32, 5000, 1)  # two cores
 GPU = Machine(3e14, 2e12, 1e-5, 55, 0.012, 128, 256, 10_000, 4)  # an H100, in bfloat16
-CPU_MEMORY = 3 * 2**30  # a GPU's limit is half of its memory
+CPU_MEMORY = 2 * 2**30  # a GPU's limit is half of its memory
 
 
 class Allowance(NamedTuple):
@@ -111,12 +111,12 @@ class Budget:
 
     @property
     def gram_bytes(self) -> int:
-        return self.memory // 3
+        return self.memory * 2 // 5
 
     @property
     def output_bytes(self) -> int:
         """For the dense model's outputs, of which judging and recovery each cache a half."""
-        return self.memory // 6
+        return self.memory // 10
 
     def _seconds(self, cost: Cost) -> float:
         return cost.macs / self.machine.macs_per_second + cost.bytes / self.machine.bytes_per_second

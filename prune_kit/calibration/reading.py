@@ -20,10 +20,16 @@ from prune_kit.model.samples import bytes_in, mapped, samples_in
 class Reader:
     """Data that has a length is sampled throughout, since it is often sorted by class.
 
-    `parameters` are the names that the model's forward takes.
+    `parameters` are the names that the model's forward takes. The calls are copied to `device`.
     """
 
-    def __init__(self, source: Iterable[Any], example: Example, parameters: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        source: Iterable[Any],
+        example: Example,
+        parameters: Sequence[str] = (),
+        device: torch.device | str = "cpu",
+    ) -> None:
         if isinstance(source, Tensor):
             source = source.split(64)
         if not isinstance(source, Iterable) or isinstance(source, str | Mapping):
@@ -32,7 +38,7 @@ class Reader:
         self._source, self._example, self._parameters = source, example, parameters
         self._order: list[Any] | None = None  # the batches of a list, or the indices of a loader's batches
         self._unread: Iterator[Example] = iter(())
-        self.samples_left = 0.0
+        self.samples_left, self.device = 0.0, device
 
     def sample(self, most_samples: int, most_bytes: int) -> list[Example]:
         calls, samples, size, batches = [], 0, 0, 0
@@ -82,12 +88,14 @@ class Reader:
         batches, end, count = _seeded(lambda: iter(source), 0), object(), 0
         while (batch := _seeded(lambda: next(batches, end), count := count + 1)) is not end:
             call = as_call(batch, self._example, self._parameters)
+            # A copy, since a loader may reuse its buffers.
+            call = mapped(call, lambda tensor: tensor.detach().to(self.device, copy=True))
             tensors = list(tensors_in((call.args, call.kwargs)))
             if not tensors:
                 raise ValueError(f"A calibration batch holds no tensor: it is a {type(batch).__name__}.")
             if not all(tensor.isfinite().all() for tensor in tensors):
                 raise ValueError("A calibration batch holds NaN or infinite values.")
-            yield mapped(call, lambda tensor: tensor.detach().to("cpu", copy=True))  # a loader may reuse its buffers
+            yield call
 
 
 def _seeded(read: Any, seed: int) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from prune_kit.calibration.batches import Batches
 from prune_kit.model.example import Example
-from prune_kit.model.samples import bytes_in, mapped, rebatched
+from prune_kit.model.samples import bytes_in, rebatched
 
 
 def training_stream(batches: Batches) -> Iterator[tuple[int | None, Example]]:
@@ -24,7 +24,6 @@ def training_stream(batches: Batches) -> Iterator[tuple[int | None, Example]]:
     start, reuse, order = len(kept) * budget.machine.reuse, budget.machine.reuse, list[int]()
     for step in count():
         if step >= start and not step % reuse and (call := next(fresh, None)):
-            call = mapped(call, lambda tensor: tensor.to(batches.device))
             if (room := room - bytes_in(call)) >= 0:
                 kept.append(call)
             yield (len(kept) - 1 if room >= 0 else None), call

@@ -5,12 +5,14 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator, Sequence
 
+import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.budget import BRANCHES
 from prune_kit.calibration.judge import Judge
-from prune_kit.model.copying import scratch_copy
+from prune_kit.model.copying import light_copy
 from prune_kit.model.naming import named_tensors
 
 # All branches share this many passes over the data, so that the work is linear in the depth.
@@ -26,15 +28,19 @@ def rank_branches(batches: Batches, branches: Sequence[Sequence[str]], savings: 
     # Nothing is fitted here, so the larger part of the data can judge.
     total = min(PASSES * batches.samples, batches.budget.samples(BRANCHES) / (1 + SECOND_LOOKS / 2))
     judge = Judge(batches, batches.some(batches.fitted, max(total // len(branches), FEWEST_SAMPLES)), tf32=True)
-    tensors = named_tensors(model := scratch_copy(batches.reference))
+    tensors = named_tensors(model := light_copy(batches.reference))
+
+    def switch_off(index: int) -> list[tuple[Tensor, Tensor]]:
+        """Returns each tensor with its values, which belong to the dense model and stay as they are."""
+        before = [(tensors[name], tensors[name].data) for name in branches[index]]
+        for tensor, values in before:
+            tensor.data = torch.zeros_like(values)
+        return before
 
     def loss_without(index: int) -> float:
-        before = {name: tensors[name].clone() for name in branches[index]}
-        for name in before:
-            tensors[name].zero_()
-        loss = judge.loss(model)
-        for name, values in before.items():
-            tensors[name].copy_(values)
+        before, loss = switch_off(index), judge.loss(model)
+        for tensor, values in before:
+            tensor.data = values
         return min(loss, 1e30)
 
     first = [
@@ -53,7 +59,6 @@ def rank_branches(batches: Batches, branches: Sequence[Sequence[str]], savings: 
         queue.remove(best := min(entry for entry in queue if entry[1] in measured))
         heapq.heapify(queue)
         _, index, loss = best
-        for name in branches[index]:
-            tensors[name].zero_()
+        switch_off(index)
         measured = set()
         yield index

@@ -18,7 +18,7 @@ def eliminate(readers: list[tuple[Tensor, Tensor, Tensor]], count: int) -> tuple
     # For each reader: the inverse as [groups, units, width, units, width], the weights as [groups, rows, units, width].
     blocks = []
     for whole, weight, columns in readers:
-        inverse = whole[:, columns.flatten()][:, :, columns.flatten()]
+        inverse = whole[:, columns.reshape(-1, 1), columns.flatten()]
         blocks.append((inverse.reshape(-1, *columns.shape, *columns.shape), weight[:, :, columns]))
     left = torch.arange(count, device=readers[0][1].device)
     order, losses = [], []
@@ -60,7 +60,10 @@ def _without(
 ) -> tuple[Tensor, Tensor]:
     across = inverse[:, chosen][:, :, :, rest].flatten(3).flatten(1, 2)
     across = torch.linalg.solve_triangular(factor, across, upper=False)
-    inverse, weight = inverse[:, rest][:, :, :, rest], weight[:, :, rest]
-    inverse -= (across.mT @ across).view(inverse.shape)
+    # One gather and a product in place, since the inverse may be the largest tensor of the whole cut.
+    width = inverse.shape[2]
+    columns = (rest[:, None] * width + torch.arange(width, device=rest.device)).flatten()
+    inverse = inverse.flatten(3).flatten(1, 2)[:, columns[:, None], columns].baddbmm_(across.mT, across, alpha=-1)
+    weight = weight[:, :, rest]
     weight -= (whitened.mT @ across).view(weight.shape)
-    return inverse, weight
+    return inverse.reshape(len(inverse), len(rest), width, len(rest), width), weight

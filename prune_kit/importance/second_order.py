@@ -167,5 +167,6 @@ def _consumers(batches: Batches, graph: Graph, layers: Sequence[Layer]) -> Itera
             energy = inputs.diagonal(dim1=1, dim2=2).clamp_min(1e-30)
             scale = scale * (1 + UNSEEN_CLASS_ENERGY * gram.unseen / (energy / energy.mean() + QUIET))[:, None]
         inputs.diagonal(dim1=1, dim2=2).add_(damping)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(inputs))
-        yield Consumer(layer, inverse, means, weight, weight * scale.sqrt())
+        inputs = torch.linalg.cholesky(inputs)  # one name for all three, so that only two are held at a time
+        inputs = torch.cholesky_inverse(inputs)
+        yield Consumer(layer, inputs, means, weight, weight * scale.sqrt())

@@ -75,6 +75,12 @@ def scratch_copy(model: Model, substitutes: Mapping[int, Any] | None = None) -> 
     return duplicate
 
 
+def light_copy(model: Model) -> Model:
+    """A scratch copy whose parameters share their memory with those of `model`, so none may be written to."""
+    plain = (one for one in model.parameters() if type(one) is nn.Parameter)
+    return scratch_copy(model, {id(one): nn.Parameter(one.detach(), requires_grad=False) for one in plain})
+
+
 def map_tensors(change: Callable[[Any], Any], batch: Any, kind: Any = Tensor) -> Any:
     """A copy of a batch of any form, such as a dataclass, with each tensor, or each instance of `kind`, changed."""
 

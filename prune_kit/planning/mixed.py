@@ -64,10 +64,10 @@ class MixedPruning(Strategy):
 
     @property
     def refitted(self) -> list[Layer]:
-        own = {layer.weight for layer in self._widths.layers} if self._widths else set()
-        return [
-            layer for layer in self._all_layers if layer.weight in own or layer.weight not in self._analysis.ignored
-        ]
+        # The trace also finds layers that are no Linear or Conv, such as a matrix product with a stored weight.
+        own = {layer.weight: layer for layer in self._widths.layers} if self._widths else {}
+        others = [layer for layer in self._all_layers if layer.weight not in {*own, *self._analysis.ignored}]
+        return [*own.values(), *others]
 
     def reduce(self, values: Sequence[Tensor]) -> Tensor:
         return self._widths.reduce(values) if self._widths else pair_sums(values, signed=True).flat

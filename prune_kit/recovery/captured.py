@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -59,12 +60,18 @@ class CapturedStep:
         )
 
     def _warm_up(self, call: Example) -> None:
-        stream = torch.cuda.Stream()
+        stream = _side_stream(self._device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), _noting_waits() as caught:
             self._step(call, None)
         torch.cuda.current_stream().wait_stream(stream)
         self._may_capture = not any("synchronizing CUDA operation" in str(one.message) for one in caught)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all recoveries, since each stream keeps the memory that it has used to itself."""
+    return torch.cuda.Stream(device)
 
 
 @contextmanager

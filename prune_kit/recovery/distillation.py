@@ -28,13 +28,10 @@ from prune_kit.tasks.augmentation import augmented, has_pictures
 
 # Each tensor's learning rate, over its RMS, where layers have 1,024 inputs. Adam moves a layer's output by the root of
 # that number, so the rate falls with it. Short trials then go up or down by a factor, for as long as that helps.
-FIRST_RATE, RATE_FACTOR, MOST_TRIALS = 0.002, 3.0, 4
-TRIAL_FRACTION, SHORTEST_TRIAL = 0.05, 25  # in a shorter one, the noise of Adam's first steps hides all else
-LONG_RUN_RATE = 0.5  # times the best trial's, since a short run bears a higher rate than a long one
+FIRST_RATE, RATE_FACTOR, MOST_TRIALS = 0.001, 3.0, 4
+TRIAL_FRACTION, SHORTEST_TRIAL = 0.04, 25  # in a shorter one, the noise of Adam's first steps hides all else
 LEAST_GAIN = 0.98  # if no trial brings the held-out loss under this fraction, a long run is not worth its time
-WARM_UP, CHECKS = 0.05, 5
-FAST_FACTOR = 10.0
-FRACTIONS_KEPT = (0.7, 0.4)  # of what the training has changed
+CHECKS, FAST_FACTOR = 5, 10.0
 
 
 def trial_length(steps: int) -> int:
@@ -71,13 +68,14 @@ class Distillation:
         self._teacher, self._stream = Teacher(batches, features), training_stream(batches)
         self._generator = torch.Generator().manual_seed(0)
         self._channels_last = batches.device.type == "cuda" and _takes_channels_last(batches, student)
-        self._start = self._best = self._state()
+        self._best = self._state()
         self._lowest = math.inf
 
     def run(self, steps: int, *, tune: bool) -> None:
         """Also after Ctrl-C, the student is left in its best state."""
         try:
             if self._weights and 0 < self._judged() < math.inf:
+                self._prepare()
                 self._run(steps, trial_length(steps) if tune else 0)
         except torch.OutOfMemoryError:
             raise
@@ -87,24 +85,35 @@ class Distillation:
             self._restore(self._best)
             self._student.requires_grad_(False).zero_grad()
 
+    def _prepare(self) -> None:
+        """All trials and the long run share one optimizer, so that a GPU captures the step only once."""
+        optimizer, self._set_rate = _optimizer(self._weights, self._factors)
+        weights, teacher, student = self._weights, self._teacher, self._student
+        for weight in weights:
+            weight.requires_grad_(True)
+
+        def update(call: Example, number: int | None) -> None:
+            if (loss := teacher.loss(student, call, number)) is not None:
+                loss.backward()
+                torch.nn.utils.clip_grad_norm_(weights, 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+
+        self._moments, self._learn = optimizer.state, CapturedStep(update, self._batches.device)
+
     def _run(self, steps: int, trial_steps: int) -> None:
-        rate, first = LONG_RUN_RATE * self._first_rate, self._lowest
+        rate, first = self._first_rate, self._lowest
         if trial_steps:
-            rate = LONG_RUN_RATE * self._best_rate(trial_steps)
+            rate = self._best_rate(trial_steps)
             if self._lowest > LEAST_GAIN * first:
                 return
         self._train(self._best, steps, rate, CHECKS if steps >= CHECKS * SHORTEST_TRIAL else 1)
-        # Part of the way back to the start, a model has often forgotten less of what the data does not show.
-        trained = self._state()
-        for fraction in FRACTIONS_KEPT:
-            self._restore([start.lerp(end, fraction) for start, end in zip(self._start, trained)])
-            self._judged()
 
     def _best_rate(self, steps: int) -> float:
         losses: dict[int, float] = {}
-        rung = 0
+        rung, start = 0, self._best
         for _ in range(MOST_TRIALS):
-            losses[rung] = self._train(self._start, steps, self._first_rate * RATE_FACTOR**rung, 1)
+            losses[rung] = self._train(start, steps, self._first_rate * RATE_FACTOR**rung, 1)
             best = min(losses, key=losses.__getitem__)
             if not (untried := [other for other in (best + 1, best - 1) if other not in losses]):
                 break
@@ -126,23 +135,14 @@ class Distillation:
     def _train(self, start: list[Tensor], steps: int, rate: float, checks: int) -> float:
         """Returns the held-out loss at the end."""
         self._restore(start)
-        optimizer, set_rate = _optimizer(self._weights, self._factors)
-        for weight in self._weights:
-            weight.requires_grad_(True)
-
-        def update(call: Example, number: int | None) -> None:
-            if (loss := self._teacher.loss(self._student, call, number)) is not None:
-                loss.backward()
-                torch.nn.utils.clip_grad_norm_(self._weights, 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-
-        learn, losses = CapturedStep(update, self._batches.device), [math.inf]
+        for tensor in (tensor for moments in self._moments.values() for tensor in moments.values()):
+            tensor.zero_()
+        losses, warm_up = [math.inf], max(TRIAL_FRACTION * steps, min(SHORTEST_TRIAL, steps / 3), 1)
         bar = tqdm(islice(self._stream, steps), "Recovering", steps, unit="step", leave=False, delay=2, disable=None)
         with sandbox(self._batches.device), bar:
             for step, (number, call) in enumerate(bar):
-                set_rate(rate * min((step + 1) / max(1.0, WARM_UP * steps), 1 - step / steps))
-                learn(*self._view(call, number))
+                self._set_rate(rate * min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1)))
+                self._learn(*self._view(call, number))
                 self._zero()
                 if (step + 1) * checks // steps > step * checks // steps:
                     losses.append(self._judged())

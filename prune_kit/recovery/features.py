@@ -24,7 +24,7 @@ from prune_kit.surgery.modules import Removed
 from prune_kit.surgery.plan import Plan
 from prune_kit.tasks.classification import Classification
 
-FEATURE_WEIGHT, POSITION_WEIGHT = 5.0, 1.0
+FEATURE_WEIGHT, POSITION_WEIGHT = 5.0, 0.3
 
 
 class Features:
@@ -46,7 +46,11 @@ class Features:
         self._paired = {
             call.name: kept for call in calls if (kept := self._kept(call, ours[call.name], theirs[call.name]))
         }
-        self._head = _pooled_head(batches, last, student, ours) if last in calls else None
+        self._head = (
+            _pooled_head(batches, last, student, ours)
+            if last and last in calls and last.name not in self._paired
+            else None
+        )
         self.names = {*self._paired, *(self._head[:1] if self._head else ())}
 
     def _kept(self, call: ModuleCall, ours: Tensor, theirs: Tensor) -> tuple[int, Tensor | None] | None:
@@ -117,7 +121,7 @@ def _has_positions(value: Value | None) -> bool:
 def _pooled_head(
     batches: Batches, last: ModuleCall | None, student: nn.Module, ours: Mapping[str, Tensor]
 ) -> tuple[str, Classification, list[Tensor], list[Tensor]] | None:
-    """Where one linear layer classifies a pooled map, it can classify each position. That also works after a resize."""
+    """Where one linear layer classifies a pooled map, it can classify each position. That outlasts a resize."""
     task = next(iter(batches.objective.tasks), None)
     if last is None or ours[last.name].ndim != 4 or not isinstance(task, Classification):
         return None

@@ -13,7 +13,7 @@ from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.budget import JUDGING, Cost
 from prune_kit.calibration.judge import Judge
 from prune_kit.graph.tape import Tape
-from prune_kit.model.copying import scratch_copy
+from prune_kit.model.copying import light_copy, scratch_copy
 from prune_kit.model.layers import Layer
 from prune_kit.model.modes import full_precision
 from prune_kit.model.naming import is_within, named_tensors
@@ -120,7 +120,7 @@ class Repair:
             return start
         dense, chained = self.batches.reference, self._compensated(cut)
         if cut.resizing.edits:  # a layer can be fitted only to an output of its own size
-            cut.resizing.apply(dense := self._copy(dense, cut))
+            cut.resizing.apply(dense := light_copy(dense))
             cut.resizing.apply(chained)
         with full_precision(self.batches.device):
             refit(

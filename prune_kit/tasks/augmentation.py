@@ -10,9 +10,10 @@ from torch import Tensor
 
 from prune_kit.model.example import Example
 from prune_kit.model.nested import is_images, tensors_in
-from prune_kit.model.samples import mapped
+from prune_kit.model.samples import is_image_list, mapped
 
 SMALLEST_AREA, WIDEST_RATIO = 0.25, 4 / 3
+WHOLE = 1 / 3  # of the images are only flipped. A crop is blurred, and the model will meet sharp images.
 MOST_COLOURS = 4  # more channels than this are features, not a picture
 
 
@@ -29,17 +30,25 @@ def _is_picture(values: Tensor) -> bool:
 
 
 def has_pictures(call: Example) -> bool:
-    return any(map(_is_picture, tensors_in((call.args, call.kwargs))))
+    inputs = (*call.args, *call.kwargs.values())
+    return any(map(_is_picture, tensors_in(inputs))) or any(map(is_image_list, inputs))
 
 
 def augmented(call: Example, kind: Augmentation, generator: torch.Generator) -> Example:
     """All batches of images in the call get the same views, since a pair of them must stay aligned."""
     seed = int(torch.randint(2**31, (), generator=generator))
-    return mapped(call, lambda one: _views(one, kind, torch.Generator().manual_seed(seed)) if _is_picture(one) else one)
+    in_lists = {id(one) for value in (*call.args, *call.kwargs.values()) if is_image_list(value) for one in value}
+
+    def view(values: Tensor) -> Tensor:
+        if id(values) in in_lists and _is_picture(values[None]):
+            return _views(values[None], kind, generator)[0]
+        return _views(values, kind, torch.Generator().manual_seed(seed)) if _is_picture(values) else values
+
+    return mapped(call, view)
 
 
 def _views(images: Tensor, kind: Augmentation, generator: torch.Generator) -> Tensor:
-    area, ratio, across, down, flip, blend = torch.rand(6, len(images), generator=generator)
+    area, ratio, across, down, flip, blend, whole = torch.rand(7, len(images), generator=generator)
 
     def for_each(numbers: Tensor) -> Tensor:
         return numbers.view(-1, 1, 1, 1).to(images.device, non_blocking=True)
@@ -47,6 +56,7 @@ def _views(images: Tensor, kind: Augmentation, generator: torch.Generator) -> Te
     if kind is Augmentation.FLIPS:
         return torch.where(for_each(flip < 0.5), images.flip(-1), images)
     side, stretch = (SMALLEST_AREA + area * (1 - SMALLEST_AREA)).sqrt(), WIDEST_RATIO ** (ratio - 0.5)
+    side, stretch, blend = (one.where(whole > WHOLE, plain) for one, plain in ((side, 1), (stretch, 1), (blend, 0)))
     width, height, zero = (side * stretch).clamp_max(1), (side / stretch).clamp_max(1), torch.zeros_like(side)
     first_row = [width * (flip - 0.5).sign(), zero, (1 - width) * (2 * across - 1)]
     second_row = [zero, height, (1 - height) * (2 * down - 1)]
@@ -55,6 +65,6 @@ def _views(images: Tensor, kind: Augmentation, generator: torch.Generator) -> Te
     crops = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
     if kind is Augmentation.CROPS:
         return crops
-    # Half of the images are blended with another, by up to a half.
+    # Half of the crops are blended with another, by up to a half.
     partners = torch.randperm(len(images), generator=generator).to(images.device, non_blocking=True)
     return crops.lerp(crops[partners], for_each((blend - 0.5).clamp_min(0)))

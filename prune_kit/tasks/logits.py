@@ -78,7 +78,7 @@ def _has_winners(rows: Tensor, *, is_signed: bool) -> bool:
     is_sure = rows.softmax(1).amax(1).median() > 0.5 + 0.5 / classes
     if not is_signed:  # rectified features are skewed too
         return bool(is_skewed and is_sure and rows.min() >= 0)
-    is_balanced = classes * rows.mean(1).var(correction=0) < 0.25 * rows.var(0, correction=0).mean()
+    is_balanced = classes * rows.mean(1).var(correction=0) < 0.4 * rows.var(0, correction=0).mean()
     winner_varies = classes > 10 or len(rows.argmax(1).unique()) > 1
     return bool(winner_varies and rows.min() < 0 and spread.mean() > 0.5 and (is_skewed or (is_balanced and is_sure)))
 

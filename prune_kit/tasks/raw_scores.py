@@ -38,6 +38,8 @@ class RawScores(Picks):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         source = next(filter(None, map(self._sources.get, tensors_in((args, kwargs), 3))), None)
+        if source and op_name(func) == "detach":  # a two-stage detector cuts its proposals off from its own loss
+            return args[0]
         if source and (kind := _DECISIONS.get(op_name(func))) and args:
             axis = (args[1] if len(args) > 1 else (kwargs or {}).get("dim", -1)) if kind == "softmax" else -1
             logits = args[0].movedim(-1 if axis is None else axis, -1)

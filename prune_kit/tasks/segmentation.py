@@ -11,7 +11,7 @@ from torchmetrics.functional.classification import multiclass_stat_scores, multi
 
 from prune_kit.tasks.answer import Answer
 from prune_kit.tasks.evidence import Evidence
-from prune_kit.tasks.logits import Logits, class_axis, reason_for_logits
+from prune_kit.tasks.logits import FEWEST_CLASSES_OF_A_HEAD, Logits, class_axis, reason_for_logits
 from prune_kit.tasks.regression import input_gain
 
 MASK_KEYS = ("out", "aux", "mask", "masks")  # the first two are torchvision's
@@ -45,6 +45,15 @@ class Segmentation(Logits):
             return f"it is a map called {evidence.key}"
         if not (evidence.is_from_layer or evidence.maker.endswith(("softmax", "sigmoid")) or evidence.key == "logits"):
             return None  # a backbone's features
+        # Pixels, depths and flows have few channels, and heat maps have hardly any negative values.
+        images, values = evidence.answers[0].images, evidence.first
+        is_full_size = is_head and images is not None and images.shape[2:] == values.shape[2:]
+        if (
+            is_full_size
+            and values.shape[1] >= FEWEST_CLASSES_OF_A_HEAD
+            and values.clamp_max(0).norm() > values.norm() / 4
+        ):
+            return "it has many signed values for each pixel of the image"
         return reason_for_logits(evidence, is_head=is_head)
 
     def read(self, answer: Answer) -> Tensor:

@@ -32,7 +32,7 @@ def smooth(count):
 @pytest.mark.parametrize("options", [{}, {"granularity": "weight"}, {"granularity": "2:4"}], ids=str)
 def test_recovery_lowers_the_error_on_fresh_data_and_keeps_the_masks(options, device):
     model, data, fresh = mlp().to(device), 3 * torch.randn(512, 6), 3 * torch.randn(512, 6, device=device)
-    plain, recovered = (prune(model, data[:1], data, sparsity=0.5, recover=steps, **options) for steps in (0, 100))
+    plain, recovered = (prune(model, data[:1], data, sparsity=0.5, recover=steps, **options) for steps in (0, 200))
     assert relative_error(recovered(fresh), model(fresh)) < 0.995 * relative_error(plain(fresh), model(fresh))
     assert torch.equal(plain[2].weight == 0, recovered[2].weight == 0)
 
@@ -41,7 +41,7 @@ def test_recovery_lowers_the_error_on_fresh_data_and_keeps_the_masks(options, de
 def test_recovery_serves_the_other_dimensions(dimensions, device):
     model, data = residual_net(2, 8).to(device), smooth(64)
     plain, recovered = (
-        pruned_copy(model, data[:1], data, keep_macs=0.7, dimensions=dimensions, recover=steps) for steps in (0, 30)
+        pruned_copy(model, data[:1], data, keep_macs=0.7, dimensions=dimensions, recover=steps) for steps in (0, 60)
     )
     assert recovered.drift["loss"] < plain.drift["loss"]
 

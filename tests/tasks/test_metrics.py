@@ -1,0 +1,108 @@
+"""Each label-free metric, against an independent one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn import metrics
+from sklearn.neighbors import NearestNeighbors
+from torchmetrics.detection import MeanAveragePrecision
+
+from prune_kit import prune
+from prune_kit.model.copying import scratch_copy
+from prune_kit.tasks.boxes import Detections, mean_average_precision
+from prune_kit.tasks.drift import Meter
+from tests.helpers import Net
+from tests.tasks.models import MODELS, pictures
+from tests.tasks.test_tasks import nudged, objective_for
+
+
+def measured(name, size=0.3, task=None):
+    """The metrics of a disturbed copy on two batches, the outputs of the two models, and the batches."""
+    case = MODELS[name]
+    dense, batches = scratch_copy(case.build()), [case.batch(), case.batch()]
+    moved, (objective, calls) = nudged(dense, size), objective_for(dense, batches, task)
+    meter = Meter(objective)
+    for call in calls:
+        meter.add(objective.observed(call).run(moved), objective.observed(call).run(dense), 8)
+    outputs = [[call.run(model) for call in calls] for model in (moved, dense)]
+    joined = [torch.cat([getattr(one, "logits", one) for one in each]) for each in outputs]
+    found = meter.drift(held_out=True).outputs[0].metrics
+    assert 0 < next(iter(found.values())) < 0.999
+    return found, *joined, batches
+
+
+def test_agreement():
+    found, ours, dense, _ = measured("trained, ten classes")
+    assert found["agreement"] == pytest.approx(metrics.accuracy_score(dense.argmax(1), ours.argmax(1)))
+    found, ours, dense, _ = measured("trained, many labels")
+    assert found["agreement"] == pytest.approx(metrics.f1_score(dense > 0, ours > 0, average="micro"))
+    found, ours, dense, _ = measured("one logit")
+    assert found["agreement"] == pytest.approx(metrics.accuracy_score(dense > 0, ours > 0))
+
+
+def test_miou():
+    found, ours, dense, _ = measured("masks", 0.1)
+    ours, dense = ours.argmax(1).flatten(), dense.argmax(1).flatten()
+    common = [label for label in range(6) if ((ours == label) | (dense == label)).float().mean() >= 1e-3]
+    assert found["mIoU"] == pytest.approx(metrics.jaccard_score(dense, ours, labels=common, average="macro"))
+
+
+def test_tokens_leave_out_the_padding():
+    found, ours, dense, batches = measured("language model")
+    real = torch.cat([batch["attention_mask"] for batch in batches]).bool()
+    chances = [torch.distributions.Categorical(logits=logits[real]) for logits in (dense, ours)]
+    assert found["kl"] == pytest.approx(torch.distributions.kl_divergence(*chances).mean().item(), rel=1e-4)
+    assert found["agreement"] == pytest.approx(metrics.accuracy_score(dense[real].argmax(1), ours[real].argmax(1)))
+
+
+def test_cosine_and_neighbours():
+    found, ours, dense, _ = measured("unit vectors")
+    near = [NearestNeighbors(metric="cosine").fit(rows).kneighbors(None, 5, False) for rows in (ours, dense)]
+    assert found["neighbours"] == pytest.approx(sum(len({*one} & {*other}) for one, other in zip(*near)) / 5 / 64)
+    assert found["cosine"] == pytest.approx(1 - metrics.pairwise.paired_cosine_distances(ours, dense).mean())
+
+
+def test_explained_variance_is_of_the_change_that_a_restorer_makes():
+    found, ours, dense, _ = measured("trained regressor", 0.1)
+    assert found["explained variance"] == pytest.approx(metrics.r2_score(dense, ours), abs=1e-4)
+    found, ours, dense, batches = measured("restorer", 0.2)
+    ours, dense = ((images - torch.cat(batches)).movedim(1, -1).flatten(0, 2) for images in (ours, dense))
+    assert found["explained variance"] == pytest.approx(metrics.r2_score(dense, ours), abs=0.03)
+
+
+def test_a_restorer_that_lost_its_effect_warns_with_how_much():
+    model, data = MODELS["restorer"].build(), torch.randn(32, 3, 16, 16)
+    with pytest.warns(UserWarning, match=r"[5-9]\d\.\d% of the effect that the dense model has on its input is lost"):
+        prune(model, data[:1], [data], sparsity=0.9, round_to=1, recover=0)
+
+
+def test_map():
+    def image():
+        corners = 100 * torch.rand(30, 2)
+        dense = Detections(
+            torch.cat([corners, corners + 10 + 30 * torch.rand(30, 2)], 1), torch.rand(30), torch.randint(3, (30,))
+        )
+        scores = (dense.scores + 0.2 * torch.randn(30)).sigmoid()
+        return Detections(dense.boxes + 1.5 * torch.randn(30, 4), scores, dense.labels).best(), dense.best()
+
+    ours, dense = zip(*(image() for _ in range(6)))
+    reference = MeanAveragePrecision()
+    reference.update([one._asdict() for one in ours], [one.where(one.scores >= 0.5)._asdict() for one in dense])
+    # COCO reads the curve at 101 points, after it has filled the dips.
+    assert mean_average_precision(ours, dense)[0] == pytest.approx(reference.compute()["map"].item(), abs=0.03)
+    assert mean_average_precision(dense, dense) == pytest.approx((1, 1))
+
+
+def test_the_order_of_queries_is_free():
+    dense = scratch_copy(MODELS["queries"].build())
+    objective, (call,) = objective_for(dense, [pictures()])
+    reordered = Net(lambda net, x: {key: rows.flip(1) for key, rows in net.a(x).items()}, a=dense)
+    assert objective.loss(*(objective.observed(call).run(model) for model in (reordered, dense))) < 1e-5
+
+
+def test_a_small_class_counts_for_more_than_its_area():
+    logits = 4.0 * F.one_hot((torch.arange(400) < 4).long(), 2).T.view(1, 2, 20, 20)
+    objective, _ = objective_for(Net(lambda net, x: net.a(x), a=torch.nn.Identity()), [logits], "segmentation")
+    (task,), wanted = objective.tasks, logits.flatten(2)
+    small, large = (task.loss(wanted.index_fill(2, torch.tensor(pixel), 0), wanted) for pixel in (0, 399))
+    assert small / large == pytest.approx(99**0.5, rel=1e-3)
