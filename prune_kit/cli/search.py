@@ -40,7 +40,7 @@ def search(
     Args:
         max_drop: How far the metric may worsen, in its own units: 0.01 is one point of accuracy.
         speedups: The speed-ups to try, such as '[1.5,2]'. By default they are chosen by max_drop.
-        output: The folder for pruned.pt, search.json and search.html.
+        output: The folder for pruned.pt, search.json and search.html, and under ONNX Runtime for model.onnx.
         calibration_batches: How many training batches to calibrate on. By default, as many as the effort affords.
         metric: The logged metric. By default, the first that validation logs. Data with no labels gives the task's
             metric, against the dense model.
@@ -101,6 +101,9 @@ def _write(found: Found, loaded: LoadedModel, folder: str, outputs: Outputs) -> 
         save_with_origin(loaded.whole_with(found.model), loaded.specs, temporary)
         for path, text in zip(paths[1:], texts):
             temporary.with_name(posixpath.basename(path)).write_text(text, encoding="utf-8")
+        if found.best.file:
+            found.export(temporary.with_name("model.onnx"))
+            paths.append(posixpath.join(folder, "model.onnx"))
     print(f"Wrote {', '.join(paths)}")
 
 

@@ -104,7 +104,7 @@ def write_checked(
             cause = str(error)
     else:
         attempt([])
-        raise ValueError(f"This model exports only with a fixed batch size, so set dynamic to false. {cause}")
+        raise ValueError(f"This model exports only with a fixed batch size, so set dynamic_batch to false. {cause}")
     if fixed := [size for size in wanted if size not in file.sizes]:
         names = list(file.shapes)
         axes = ", ".join(f"axis {axis} of {names[place]!r}" for size in fixed for place, axis in size.axes)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import os
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -40,7 +42,16 @@ def export_program(
         with hook, torch.autocast(device_of(network).type, enabled=False):
             return torch.export.export(network, call.args, dict(call.kwargs), dynamic_shapes=shapes if sizes else None)
     except Exception as error:  # the user's forward can raise anything
-        raise ValueError(f"torch.export can't trace this model ({first_line(error)}).") from error
+        raise ValueError(f"torch.export can't trace this model ({first_line(error)}).{_place_of(error)}") from error
+
+
+def _place_of(error: Exception) -> str:
+    """The last line of the model's own code that ran."""
+    ours = tuple(str(Path(file).parent) + os.sep for file in (torch.__file__, __file__))
+    frames = [
+        one for one in traceback.extract_tb(error.__traceback__) if one.line and not one.filename.startswith(ours)
+    ]
+    return "".join(f" It stopped at {one.filename}:{one.lineno}: {one.line}" for one in frames[-1:])
 
 
 def input_shapes(program: ExportedProgram) -> dict[str, list[int | None]]:

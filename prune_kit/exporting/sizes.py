@@ -44,7 +44,7 @@ def free_sizes(network: nn.Module, example: Example, dynamic: bool | None, dynam
             example.run(network)
         except Exception as error:  # the user's forward can raise anything
             raise ValueError(
-                f"The model does not run at another batch size, so set dynamic to false. {first_line(error)}"
+                f"The model does not run at another batch size, so set dynamic_batch to false. {first_line(error)}"
             ) from error
     lengths = {one.shape[1] for one in inputs if one.ndim == 2 and one.dtype in (torch.int64, torch.int32)}
     groups: dict[tuple[str, int], list[Axis]] = defaultdict(list)

@@ -200,6 +200,14 @@ def test_search_writes_the_chosen_model_its_figures_and_its_page(command):
     assert found["verdict"] in printed and f"{speedup:.2f}×" in Path("found/search.html").read_text("utf-8")
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_search_under_onnx_runtime_writes_the_file_that_it_timed(command):
+    command(f"search {MODULE} --speedups [1000] --dimensions channels --runtime '{{name: onnxruntime, int8: true}}'")
+    found = json.loads(Path("search/search.json").read_text("utf-8"))
+    assert [point["kind"] for point in found["points"]] == ["dense", "int8 alone"]
+    assert found["points"][found["chosen"]]["file_bytes"] == Path("search/model.onnx").stat().st_size
+
+
 @pytest.mark.parametrize("line", ["search {} --output notes/found", "prune {} --keep_macs 0.5 --output notes/a/b.pt"])
 def test_an_output_that_cannot_be_written_is_refused_before_the_work(command, line):
     Path("notes").touch()

@@ -80,7 +80,10 @@ def test_dynamic_frees_every_size_that_the_model_allows():
 @pytest.mark.parametrize(
     ("forward", "cause"),
     [
-        (lambda net, x: net.layer(x) if x.sum() > 0 else x, r"^torch.export can't trace.*data-dependent(?!.*batch)"),
+        (
+            lambda net, x: net.layer(x) if x.sum() > 0 else x,
+            r"^torch.export can't trace.*data-dependent(?!.*batch size).*x.sum",
+        ),
         (lambda net, x: torch.stack([net.layer(row) for row in list(x)]), "only with a fixed batch size"),
     ],
 )
