@@ -16,9 +16,18 @@ from PIL import Image
 
 import prune_kit
 import prune_kit.recipes
+from prune_kit.graph.tracer import count_macs
+from prune_kit.model.example import Example
 from tests.callbacks.helpers import conv_weights
 from tests.cli.helpers import macs
-from tests.recipes.samples import write_images
+from tests.recipes.samples import (
+    write_detector,
+    write_images,
+    write_lines,
+    write_photos,
+    write_segmenter,
+    write_text_model,
+)
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -148,3 +157,29 @@ def test_unet(example):
     assert 0.35 <= macs(script["small"], 1, 1, 16, 16) / macs(script["model"], 1, 1, 16, 16) <= 0.4
     assert script["after"] > script["before"] - 0.02 > 0.8
     torch.testing.assert_close(prune_kit.load(script["UNet"](), "unet.pt").state_dict(), script["small"].state_dict())
+
+
+def kept_by_example(example, name, dense, data, inputs, saved):
+    """The fraction of the MACs that a script leaves of the model in the folder "model", whose file must open."""
+    before = count_macs(dense, Example((inputs,)))
+    small = example(name, "model", str(data))["small"]
+    torch.testing.assert_close(prune_kit.load(dense, saved)(inputs).logits, small(inputs).logits)
+    return count_macs(small, Example((inputs,))) / before
+
+
+@pytest.mark.usefixtures("brief_recovery")
+def test_hub_segmenter(example):
+    dense, photos = write_segmenter(Path("model")), write_photos(Path("photos"))
+    assert kept_by_example(example, "hub_segmenter", dense, photos, torch.rand(1, 3, 16, 16), "segmenter.pt") <= 0.6
+
+
+@pytest.mark.usefixtures("brief_recovery")
+def test_hub_detector(example):
+    dense, photos = write_detector(Path("model")), write_photos(Path("photos"))
+    assert kept_by_example(example, "hub_detector", dense, photos, torch.rand(1, 3, 16, 16), "detector.pt") <= 0.8
+
+
+@pytest.mark.usefixtures("brief_recovery")
+def test_hub_text(example):
+    dense, _ = write_text_model(Path("model")), write_lines(Path("lines.txt"))
+    assert kept_by_example(example, "hub_text", dense, "lines.txt", torch.ones(1, 16).long(), "classifier.pt") <= 0.5

@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.utils.data import DataLoader
 
+from prune_kit.calibration.calls import as_call
 from prune_kit.callbacks.discovery import Usage, arguments_of, discover
 from prune_kit.callbacks.dry_run import Step, copied, transferred
 from prune_kit.compat.lightning import attach
@@ -23,9 +24,9 @@ from prune_kit.compat.pytorch import tree_map_only
 from prune_kit.model.copying import plain_copy, scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.model.naming import named_modules
-from prune_kit.model.nested import tensors_in
+from prune_kit.model.nested import is_images, tensors_in
 from prune_kit.model.padding import parameter_names
-from prune_kit.model.samples import is_image_list
+from prune_kit.model.samples import is_image_list, rows_of
 from prune_kit.recipes import ImageClassifier, ImageFolder
 from prune_kit.recipes.order import spread_loader
 
@@ -118,6 +119,8 @@ class Feed:
                     return partial(take, name), call
         guesses = list(_calls_in(batch, self._network))
         if call := next(filter(self._runs, guesses), None):
+            if _answers_by_image(call, self._network):
+                return lambda one: _as_list(as_call(copied(one), call)), rows_of(_as_list(call), slice(1))
             return copied, call
         if usage and usage.receiver is not None:
             receiver = usage.receiver
@@ -143,11 +146,27 @@ class Feed:
         return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs)) and self._runs(call)
 
     def _runs(self, call: Example) -> bool:
-        try:
-            call.run(self._network)
-        except Exception:  # a forward that is given the wrong part of a batch can raise anything
-            return False
-        return True
+        """Two samples are far cheaper than the batch, unless the network insists on its size."""
+        for trial in (rows_of(call, slice(2)), call):
+            with suppress(Exception):  # a forward that is given the wrong part of a batch can raise anything
+                trial.run(self._network)
+                return True
+        return False
+
+
+def _answers_by_image(call: Example, network: nn.Module) -> bool:
+    """Such a detector takes a list of images, and only as a list can its batches be made smaller."""
+    if len(call.args) != 1 or not is_images(call.args[0]):
+        return False
+    try:
+        answer = rows_of(_as_list(call), slice(1)).run(network)
+    except Exception:  # most networks take no list
+        return False
+    return isinstance(answer, list) and len(answer) == 1 and isinstance(answer[0], Mapping)
+
+
+def _as_list(call: Example) -> Example:
+    return replace(call, args=(list(call.args[0]),))
 
 
 def _calls_in(batch: Any, network: nn.Module) -> Iterator[Example]:

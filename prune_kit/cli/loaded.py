@@ -16,10 +16,12 @@ from prune_kit.cli.config import CONFIGS, import_path, load_file, trainer_precis
 from prune_kit.cli.feeding import Feed, new_trainer
 from prune_kit.cli.origins import (
     CLASSIFIER,
+    HUB_MODEL,
     TORCHVISION,
     Spec,
     instantiate,
     is_image_folder,
+    is_text_file,
     no_builtin_model,
     parse_section,
     recorded_classes,
@@ -31,9 +33,10 @@ from prune_kit.model.example import Example
 from prune_kit.model.naming import named_modules, nearest
 from prune_kit.model.nested import tensors_in
 from prune_kit.model.samples import mapped
-from prune_kit.recipes import ImageClassifier, ImageFolder
-from prune_kit.recipes.hub import hub_card, is_hub_model, lasting_name
-from prune_kit.recipes.networks import torchvision_model
+from prune_kit.recipes import HubModel, ImageClassifier, ImageFolder, TextFile
+from prune_kit.recipes.hub import hub_card, is_hub_model, is_image_classifier, lasting_name
+from prune_kit.recipes.networks import class_names, torchvision_model
+from prune_kit.reporting.answers import Words
 from prune_kit.storage.models import load
 from prune_kit.storage.paths import is_file, is_folder
 from prune_kit.storage.reading import read
@@ -48,7 +51,7 @@ class LoadedModel:
 
     Args:
         model: A torchvision name, a timm or Hugging Face name or folder, an import path, a config or a saved file.
-        data: A folder of images, or a LightningDataModule's class path. By default, what the config or file names.
+        data: A folder of images, a text file, or a LightningDataModule's class path. By default, the model's own.
         weights: A file to load into the model, or the name of pretrained torchvision weights, such as DEFAULT.
         init_args: Arguments of the model's class or function, such as '{num_classes: 10}'.
         module: The submodule to work on.
@@ -94,7 +97,7 @@ class LoadedModel:
         if not data and (named := self.specs["data"]) and is_image_folder(named) and input_shape:
             named["init_args"]["image_size"] = tuple(input_shape[-2:])  # only now: the old size chose the model's stem
         self.whole = _build(spec)
-        from_hub = spec["class_path"] == CLASSIFIER and is_hub_model(arguments.get("arch", ""))
+        from_hub = spec["class_path"] in (CLASSIFIER, HUB_MODEL) and is_hub_model(arguments.get("arch", ""))
         self._has_weights = bool(file or from_hub or arguments.get("weights") or arguments.get("pretrained"))
         if isinstance(self.whole, LightningModule):
             self.whole.configure_model()
@@ -106,8 +109,9 @@ class LoadedModel:
         self.precision = self.precision or _PRECISIONS.get(own)
         self.layout = torch.channels_last if channels_last else torch.preserve_format
         self.whole.to(memory_format=self.layout)
-        # A hub model's layers keep their own names, though a classifier is around it.
-        modules = named_modules(self.whole.get_submodule("network") if from_hub and not is_config else self.whole)
+        # A hub model's layers keep their own names, though a recipe is around it.
+        is_wrapped = isinstance(self.whole, HubModel) or (from_hub and not is_config)
+        modules = named_modules(self.whole.get_submodule("network") if is_wrapped else self.whole)
         if module and module not in modules:
             raise ValueError(f"The model has no submodule {module!r}. Nearest: {nearest(module, modules)}.")
         self.network = modules[module or ""]
@@ -134,13 +138,31 @@ class LoadedModel:
         task, effort = options.get("task"), options.get("effort", "normal")
         return Batches(self.feed.calls(count), self.example, scratch_copy(self.network), task, effort)
 
+    def words(self) -> Words:
+        """The names of the model's classes and the text of its tokens, as far as they are known."""
+        text = self.data.line_of if isinstance(self.data, TextFile) else None
+        if isinstance(self.whole, HubModel):
+            return Words(self.whole.class_names(), text)
+        model, data = self.specs["model"] or {}, self.specs["data"] or {}
+        own = model["init_args"]
+        arch = own.get("arch") if model["class_path"] == CLASSIFIER else model["class_path"].removeprefix(TORCHVISION)
+        names = own.get("classes") if model["class_path"] == CLASSIFIER else None
+        names = names or (data["init_args"].get("classes") if data and is_image_folder(data) else None)
+        return Words(dict(enumerate(names or class_names(arch, own.get("weights")))).get, text)
+
     def _find_example(self, shape: list[int] | None) -> Example:
         own, example = getattr(self.whole, "example_input_array", None), None
         if shape is None and own is not None:
             example = Example.of(None, own) if isinstance(own, Mapping) else Example.of(own)
-        elif shape or isinstance(self.whole, ImageClassifier):
-            example = Example.of(torch.randn(shape or (1, *self.whole.image_shape)))
-        if not isinstance(self.whole, ImageClassifier) and self.has_loader("train_dataloader"):
+        elif isinstance(self.whole, HubModel):
+            has_lines = self.whole.takes_text and self.data and not shape  # their length decides the speed
+            example = None if has_lines else self.whole.example(shape)
+        elif shape:
+            example = Example.of(torch.randn(shape))
+        elif isinstance(self.whole, ImageClassifier):
+            example = Example.of(torch.randn(1, *self.whole.image_shape))
+        is_known = example and isinstance(self.whole, ImageClassifier | HubModel)
+        if not is_known and self.has_loader("train_dataloader"):
             example = self.feed.example(example)
         example = mapped(
             example or Example.of(torch.randn(1, 3, 224, 224)),
@@ -151,8 +173,8 @@ class LoadedModel:
         except _MISFITS as error:
             if self._takes_tokens():
                 raise ValueError(
-                    "The model takes token ids, and the command has only floats to feed it. Give it an "
-                    "example_input_array, or in Python, pass a tokenizer's output to prune_kit.prune."
+                    "The model takes token ids. Give it --data, such as a text file with --data.tokenizer, and no "
+                    "input shape."
                 ) from error
             shapes = [list(tensor.shape) for tensor in tensors_in((example.args, example.kwargs))]
             hint = (
@@ -199,7 +221,11 @@ def _find_specs(model: str) -> dict[str, Spec | None]:
         data = specs.get("data")
         if data and is_image_folder(data) and not is_folder(data["init_args"]["root"]):
             del specs["data"]  # the file has moved away from its images, and most commands need none
+        if data and is_text_file(data) and not is_file(data["init_args"]["path"]):
+            del specs["data"]
         return {**specs}
+    if is_hub_model(model) and not is_image_classifier(model):
+        return {"model": {"class_path": HUB_MODEL, "init_args": {"arch": lasting_name(model)}}}
     if is_hub_model(model):
         arguments = {"arch": lasting_name(model), "num_classes": len(hub_card(model).labels) or None}
         return {"model": {"class_path": CLASSIFIER, "init_args": arguments}}

@@ -18,6 +18,8 @@ from prune_kit.storage.models import saved_state, write
 
 CLASSIFIER = "prune_kit.recipes.ImageClassifier"
 FOLDER = "prune_kit.recipes.ImageFolder"
+HUB_MODEL = "prune_kit.recipes.HubModel"
+TEXT_FILE = "prune_kit.recipes.TextFile"
 DEFAULTS = {"model": {"class_path": CLASSIFIER}, "data": {"class_path": "prune_kit.recipes.Digits"}}
 TORCHVISION = "torchvision.models."
 
@@ -92,3 +94,7 @@ def _spec_parser(base: type, key: str) -> Parser:
 
 def is_image_folder(data: Spec | Namespace) -> bool:
     return data["class_path"] in (FOLDER, "prune_kit.recipes.folder.ImageFolder")
+
+
+def is_text_file(data: Spec | Namespace) -> bool:
+    return data["class_path"] in (TEXT_FILE, "prune_kit.recipes.text.TextFile")

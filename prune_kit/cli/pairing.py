@@ -6,9 +6,9 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule
 
-from prune_kit.cli.origins import CLASSIFIER, TORCHVISION, Spec, instantiate, is_image_folder
+from prune_kit.cli.origins import CLASSIFIER, HUB_MODEL, TORCHVISION, Spec, instantiate, is_image_folder, is_text_file
 from prune_kit.recipes.data import existing_folder
-from prune_kit.recipes.hub import is_hub_model, lasting_name
+from prune_kit.recipes.hub import is_hub_model, lasting_name, takes_text
 from prune_kit.recipes.labels import match_classes
 from prune_kit.recipes.layout import Layout
 from prune_kit.recipes.networks import preprocessing_of, pretrained_labels
@@ -27,13 +27,17 @@ def fit_to_data(
     With `new_head`, the data may bring classes of its own. `known` are the classes that a file of weights names.
     """
     arguments: Any = model.get("init_args")
-    if model["class_path"] == CLASSIFIER and (arch := arguments.get("arch")) and is_hub_model(arch):
+    if model["class_path"] in (CLASSIFIER, HUB_MODEL) and (arch := arguments.get("arch")) and is_hub_model(arch):
         arguments["arch"] = lasting_name(arch)
     if model["class_path"] == CLASSIFIER and known and not arguments.get("classes"):
         arguments["classes"] = known
     if data is None:
         return
-    if is_image_folder(data):
+    if model["class_path"] == HUB_MODEL:
+        _fit_to_hub_model(arguments, data)
+    elif is_text_file(data) and model["class_path"].startswith((CLASSIFIER, TORCHVISION)):
+        raise ValueError(f"{data['init_args']['path']} is a file, and this model needs a folder of images as --data.")
+    elif is_image_folder(data):
         _fit_folder(model, data["init_args"], new_head, needs_labels, known)
     if model["class_path"] != CLASSIFIER:
         return
@@ -46,6 +50,25 @@ def fit_to_data(
         raise ValueError(f"The model has num_classes={arguments['num_classes']}, but the data has {classes} classes.")
     if shape and arguments["image_shape"][0] != shape[0]:
         raise ValueError(f"The model has image_shape={arguments['image_shape']}, but the data has {shape}.")
+
+
+def _fit_to_hub_model(model: Any, data: Spec | Namespace) -> None:
+    arch, own = model["arch"], data.get("init_args")
+    if not (is_text_file(data) or is_image_folder(data)):
+        return
+    if (is_text := takes_text(arch)) != is_text_file(data):
+        raise ValueError(
+            f"{arch} needs {'a text file of one example a line' if is_text else 'a folder of images'} as --data."
+        )
+    if is_text:
+        own["tokenizer"] = own.get("tokenizer") or arch
+        return
+    own["classes"], own["preprocessing"] = [], own.get("preprocessing") or arch
+    if own.get("image_size") is None and (shape := model.get("image_shape")):
+        own["image_size"] = tuple(shape[-2:])
+    model["image_shape"] = instantiate(
+        LightningDataModule, data.as_dict() if isinstance(data, Namespace) else data
+    ).image_shape
 
 
 def _fit_folder(

@@ -18,6 +18,7 @@ from prune_kit.cli.config import Parser, import_callables
 from prune_kit.cli.origins import (
     CLASSIFIER,
     DEFAULTS,
+    HUB_MODEL,
     Spec,
     no_builtin_model,
     parse_section,
@@ -70,6 +71,11 @@ class _Runs(LightningCLI):
         config = self.config[self._verb]
         if config.model is None:
             raise ValueError("The model section is empty. Remove it, or give it a class_path.")
+        if config.model.class_path == HUB_MODEL:
+            raise ValueError(
+                f"{self._verb} needs labels, which only an image classifier or a LightningModule of your own can use. "
+                "Give this model to prune, search or export."
+            )
         if config.data is None and config.model.class_path == CLASSIFIER:
             config.data = parse_section("data")
         fit_to_data(config.model, config.data, new_head=self._verb == "fit")
@@ -180,7 +186,7 @@ def _recorded_in_checkpoint(args: list[str]) -> dict[str, Spec]:
     scout.add_argument("--ckpt_path", nargs="?")
     path = scout.parse_known_args(args)[0].ckpt_path
     specs = recorded_specs(read(path)) if path and is_file(path) else {}
-    return specs if specs.get("model", {}).get("class_path") == CLASSIFIER else {}
+    return specs if specs.get("model", {}).get("class_path") in (CLASSIFIER, HUB_MODEL) else {}
 
 
 def _as_spec(section: Namespace | None) -> Spec | None:

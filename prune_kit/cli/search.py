@@ -1,6 +1,7 @@
 """The search command."""
 
 import posixpath
+import warnings
 from json import dumps
 from typing import Any
 
@@ -12,7 +13,9 @@ from prune_kit.cli.origins import save_with_origin
 from prune_kit.cli.outputs import Outputs
 from prune_kit.cli.scoring import Score, Validation
 from prune_kit.compat.extras import require
+from prune_kit.model.errors import first_line
 from prune_kit.options import check_count
+from prune_kit.reporting.answers import side_by_side, task_metric
 from prune_kit.reporting.metrics import should_rise
 from prune_kit.storage.atomic import atomic_write
 from prune_kit.tasks.drift import FEWEST_SAMPLES
@@ -83,10 +86,10 @@ def search(
         found.notes += [scores[0].basis] * (found.samples < FEWEST_SAMPLES or found.best is found.points[0])
     print(found)
     if not found.interrupted:
-        _write(found, loaded, output, outputs)
+        _write(found, loaded, output, outputs, _answers(found, loaded, calibration_batches, options))
         return
     if len(found.points) > 1:  # the finished points are worth keeping, but must not pass for a whole search
-        _write(found, loaded, posixpath.join(output, "interrupted"), outputs)
+        _write(found, loaded, posixpath.join(output, "interrupted"), outputs, [])
     raise KeyboardInterrupt
 
 
@@ -94,9 +97,20 @@ def _paths(folder: str, outputs: Outputs) -> list[str]:
     return [outputs.choose(posixpath.join(folder, name)) for name in ("pruned.pt", "search.json", "search.html")]
 
 
-def _write(found: Found, loaded: LoadedModel, folder: str, outputs: Outputs) -> None:
+def _answers(found: Found, loaded: LoadedModel, count: int | None, options: dict[str, Any]) -> list[str]:
+    if found.best is found.points[0]:
+        return []
+    try:
+        batches = loaded.batches(count, options)
+        return [*task_metric(batches, found.model), *side_by_side(batches, found.model, loaded.words())]
+    except Exception as error:  # no part of a page is worth a finished search
+        warnings.warn(f"The page shows no answers: {first_line(error)}", stacklevel=1)
+        return []
+
+
+def _write(found: Found, loaded: LoadedModel, folder: str, outputs: Outputs, answers: list[str]) -> None:
     paths = _paths(folder, outputs)
-    texts = dumps(found.as_json(), indent=2), search_page(found, "Speed against accuracy")
+    texts = dumps(found.as_json(), indent=2), search_page(found, "Speed against accuracy", answers)
     with atomic_write(paths[0], keep_earlier=True) as temporary:
         save_with_origin(loaded.whole_with(found.model), loaded.specs, temporary)
         for path, text in zip(paths[1:], texts):

@@ -1,4 +1,4 @@
-"""`--data photos` and `--model timm/resnet50.a1_in1k`, spelt out as the parser takes them."""
+"""`--data photos`, `--data lines.txt` and `--model timm/resnet50.a1_in1k`, spelt out as the parser takes them."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prune_kit import recipes
 from prune_kit.cli.config import CONFIGS
-from prune_kit.cli.origins import CLASSIFIER, FOLDER
+from prune_kit.cli.origins import CLASSIFIER, FOLDER, TEXT_FILE
 from prune_kit.recipes.hub import is_hub_model, lasting_name
 
 
@@ -16,7 +16,9 @@ def spelt_out(args: Sequence[str], has_model_flag: bool) -> list[str]:
     words = [part for arg in args for part in (arg.split("=", 1) if re.match("--(data|model)=", arg) else [arg])]
     result = []
     for flag, word in zip(["", *words], words):
-        if flag == "--data" and _is_data_folder(word):
+        if flag == "--data" and _is_text_file(word):
+            result += [TEXT_FILE, f"--data.path={word}"]
+        elif flag == "--data" and _is_data_folder(word):
             result += [FOLDER, f"--data.root={word}"]
         elif flag == "--model" and _is_hub_name_or_folder(word):
             result += [CLASSIFIER, f"--model.arch={lasting_name(word)}"]
@@ -30,6 +32,12 @@ def _is_hub_name_or_folder(word: str) -> bool:
     if word.lower().endswith(CONFIGS) or word.startswith("{") or (path := Path(word)).is_file():
         return False
     return is_hub_model(word) or path.is_dir() or word.startswith((".", "/"))
+
+
+def _is_text_file(word: str) -> bool:
+    if word.lower().endswith(CONFIGS) or word.startswith("{"):
+        return False
+    return (path := Path(word).expanduser()).is_file() or (path.suffix.lower() == ".txt" and not path.is_dir())
 
 
 def _is_data_folder(word: str) -> bool:

@@ -29,10 +29,14 @@ from prune_kit.cli.scoring import Score, Validation
 from prune_kit.cli.search import search
 from prune_kit.compat.extras import require
 from prune_kit.model.copying import scratch_copy
+from prune_kit.model.example import Example
 from prune_kit.model.naming import nearest
 from prune_kit.options import TARGETS, Options, check_count
 from prune_kit.pruner import pruned_copy
+from prune_kit.reporting import markup
+from prune_kit.reporting.answers import side_by_side
 from prune_kit.reporting.figures import sensitivity_figure
+from prune_kit.reporting.page import render
 from prune_kit.reporting.sensitivity import MaskedGroups
 from prune_kit.reporting.table import format_table, measure
 from prune_kit.reporting.text import describe_cut, format_groups, format_sensitivity
@@ -44,7 +48,9 @@ _SWITCHES = {
     "int8": "Quantise the ONNX file on training batches, and report the drift, the size and the speed.",
 }
 _RUN_HELP = "A checkpoint written with PruningCallback, or a run's folder for its newest checkpoint."
-_DATA_HELP = "A folder of images, or a class path. By default, the data that MODEL names."
+_DATA_HELP = (
+    "A folder of images, a text file of one example a line, or a class path. By default, the data that MODEL names."
+)
 _LIMITS = ("ignore", "round_to", "min_channels", "max_sparsity", "dimensions")
 
 
@@ -124,6 +130,7 @@ def prune(
     calibration_batches: int | None = None,
     metric: str | None = None,
     val_batches: int | None = None,
+    report: str | None = None,
 ) -> None:
     """Prune in one shot. Given data, refit the weights that stay on training batches, and score the result.
 
@@ -132,7 +139,11 @@ def prune(
         calibration_batches: How many training batches to use, or 0 for none. By default, all that the effort affords.
         metric: The logged metric to show. By default, the first that validation logs.
         val_batches: How many validation batches to score on, or 0 for none. By default, all.
+        report: An HTML page to write, with the dense and the pruned model's answers to a few samples.
     """
+    if report is not None:
+        require("plot", "The HTML report")
+        report = _checked_output(Outputs([], None, named=True), report, ".html", ".htm")
     output = _checked_output(outputs, output, ".pt", ".pth", ".safetensors")
     Options.parse(options)  # before the data is read
     check_count("calibration_batches", calibration_batches or 0, lowest=0)
@@ -152,12 +163,20 @@ def prune(
         save_with_origin(loaded.whole_with(small), loaded.specs, path)
     scores = (dense.metric, dense.value, validation.score(small, dense.metric).value) if dense else ()
     before, after = measure(loaded.network, small, loaded.example, engine.options.runtime)
-    print(format_table(before, after, *scores), *([dense.basis] if dense else []), *cut, sep="\n")
+    table = format_table(before, after, *scores) + (f"\n{dense.basis}" if dense else "")
+    print(table, *cut, sep="\n")
     loaded.note_if_untrained()
     if not calibrated:
         remedy = "raise --calibration_batches" if loaded.has_loader("train_dataloader") else "give --data"
         print(f"The weights were not refitted, which costs accuracy: {remedy}, or fine-tune the result with fit.")
     print(f"Wrote {output}")
+    if report is not None:
+        answers = side_by_side(loaded.batches(calibration_batches, options), small, loaded.words()) if calls else []
+        engine.score()  # the sums of the weights as they now stand
+        page = render(output, engine.summary(), engine.filter_sums, None, [markup.preformatted(table), *answers])
+        with atomic_write(report) as temporary:
+            temporary.write_text(page, encoding="utf-8")
+        print(f"Wrote {report}")
 
 
 def export(
@@ -181,6 +200,8 @@ def export(
     check_count("calibration_batches", 1 if calibration_batches is None else calibration_batches)
     if int8 and not loaded.has_loader("train_dataloader"):
         raise ValueError("--int8 needs inputs to find the range of each activation. Give --data, such as a folder.")
+    if loaded.example.call is not Example().call:
+        raise ValueError("The model has no forward that takes the data. Choose the submodule to export with --module.")
     loaded.note_if_untrained()
     options |= {"int8": int8, "calibration": loaded.feed.calls(calibration_batches) if int8 else None}
     with outputs.writing(output) as path:
@@ -256,7 +277,7 @@ def run(verb: str, args: list[str]) -> None:
         if "outputs" in signature(function).parameters:
             # For search, the user names only the folder.
             named = verb != "search" and any(arg.partition("=")[0] in ("--output", "--plot") for arg in args)
-            read = [value for key, value in given.items() if key not in ("output", "plot")]
+            read = [value for key, value in given.items() if key not in ("output", "plot", "report")]
             keywords["outputs"] = Outputs(args, [read, needs_model and keywords["loaded"].specs], named=named)
         function(**keywords)
 

@@ -1,5 +1,6 @@
 """Images on disk, in one folder per class."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -34,7 +35,8 @@ class ImageFolder(ImageData):
         val_fraction: Share of the training images that is held out, where there is no val folder.
         num_workers: Processes that decode images. By default 4, or fewer to leave one core free.
         classes: The class names, by number, or [] for no labels. By default the model's, or the sorted folder names.
-        preprocessing: The hub model or torchvision weights to prepare the images for. The command takes the model's.
+        preprocessing: The hub model or torchvision weights to prepare the images for, or none to only scale them from
+            0 to 1. The command takes the model's, and otherwise it is ImageNet's.
     """
 
     def __init__(
@@ -118,7 +120,7 @@ class ImageFolder(ImageData):
         else:
             steps += [] if card.takes_tensors else [v2.ToPILImage()]
             has_own_crop = augment or self.image_shape != card.image_shape or card.prepare is None
-            steps += [*crop, card.normalise] if has_own_crop else [card.prepare]
+            steps += [*crop, card.normalise] if has_own_crop else [card.prepare, partial(_to_size, size)]
         return _Images(samples, v2.Compose(steps))
 
     def train_dataloader(self) -> DataLoader:
@@ -146,6 +148,13 @@ def _resize_to_cover(size: list[int], image: Any) -> Any:
     own = v2.functional.get_size(image)
     shorter_side = max(wanted * min(own) / side for wanted, side in zip(size, own))
     return v2.functional.resize(image, [round(shorter_side / 0.875)])
+
+
+def _to_size(size: list[int], image: Tensor) -> Tensor:
+    """A detector's own preprocessing keeps each image's proportions, and a batch needs one size."""
+    if (scale := max(wanted / side for wanted, side in zip(size, image.shape[1:]))) > 1:
+        image = v2.functional.resize(image, [math.ceil(side * scale) for side in image.shape[1:]])
+    return v2.functional.center_crop(image, size)
 
 
 class _Images(Dataset):

@@ -1,4 +1,4 @@
-"""timm and Hugging Face image models, by hub name or local folder. No code of theirs is ever run."""
+"""timm and Hugging Face models, by hub name or local folder. No code of theirs is ever run."""
 
 import copy
 import json
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from prune_kit.compat.extras import require
 from prune_kit.model.errors import first_line
+from prune_kit.recipes.images import scale_pixels
 
 Transform = Callable[[Any], Tensor]
 
@@ -43,25 +44,36 @@ def lasting_name(name: str) -> str:
     return str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
 
 
-def hub_model(name: str, num_classes: int | None) -> nn.Module:
-    """With its own weights, under a new head if `num_classes` differs from its own."""
-    source, config = _find(name)
-    with _loading(name):
+def is_image_classifier(name: str) -> bool:
+    config = find_hub_model(name)[1]
+    return _is_timms(config) or bool(_transformers_labels(config))
+
+
+def takes_text(name: str) -> bool:
+    config = find_hub_model(name)[1]
+    with loading(name):
+        return not _is_timms(config) and _main_input(config) == "input_ids"
+
+
+def hub_network(name: str, num_classes: int | None, unused: str | None = None) -> nn.Module:
+    """With its own weights, under a new head if `num_classes` differs from its own. Those under `unused` may lack."""
+    source, config = find_hub_model(name)
+    with loading(name):
         if _is_timms(config):
             import timm
 
             prefix = "local-dir" if Path(source).is_dir() else "hf-hub"
             return timm.create_model(f"{prefix}:{source}", pretrained=True, num_classes=num_classes)
-        return _transformers_model(source, config, num_classes)
+        return _transformers_model(source, config, num_classes, unused)
 
 
 def hub_card(name: str) -> Card:
-    source, config = _find(name)
-    with _loading(name):
+    source, config = find_hub_model(name)
+    with loading(name):
         return _timm_card(config) if _is_timms(config) else _transformers_card(source, config)
 
 
-def _find(name: str) -> tuple[str, dict[str, Any]]:
+def find_hub_model(name: str) -> tuple[str, dict[str, Any]]:
     """The name as the libraries take it, and its config.json."""
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -77,7 +89,7 @@ def _find(name: str) -> tuple[str, dict[str, Any]]:
             raise FileNotFoundError(
                 f"{name} is no local file or folder, and the Hugging Face Hub gave no model ({first_line(error)})."
             ) from error
-    with _loading(name):
+    with loading(name):
         config = dict(json.loads(file.read_bytes()))
     require("timm" if _is_timms(config) else "huggingface", name)
     return source, config
@@ -88,7 +100,7 @@ def _is_timms(config: dict[str, Any]) -> bool:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a config or a file of weights can be wrong in any way
@@ -131,17 +143,25 @@ def _transformers_class(config: dict[str, Any]) -> Any:
             f"transformers has no model of the type {config.get('model_type')!r}, and prune_kit runs no remote code."
         )
     kind = getattr(transformers, (config.get("architectures") or [""])[0], None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        return transformers.AutoModel
-    if kind.main_input_name != "pixel_values":
+    return kind if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) else transformers.AutoModel
+
+
+def _main_input(config: dict[str, Any]) -> str:
+    import transformers
+
+    if (kind := _transformers_class(config)) is transformers.AutoModel:
+        kind = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[config["model_type"]]]
+    name = (kind[0] if isinstance(kind, tuple) else kind).main_input_name
+    needs_more = "ConditionalGeneration" in str(kind) or "vision_config" in config
+    if name not in ("pixel_values", "input_ids") or (name == "input_ids" and needs_more):
         raise ValueError(
-            f"It takes {kind.main_input_name}, and the command has only images to feed it. In Python, "
-            "prune_kit.prune(model, tokenizer(texts, return_tensors='pt'), ...) takes any input."
+            f"It takes {name if name != 'input_ids' else 'more than one text'}, and the command can feed it only an "
+            "image or a line of text. In Python, prune_kit.prune(model, inputs, batches, ...) takes any input."
         )
-    return kind
+    return name
 
 
-def _transformers_model(source: str, config: dict[str, Any], num_classes: int | None) -> nn.Module:
+def _transformers_model(source: str, config: dict[str, Any], num_classes: int | None, unused: str | None) -> nn.Module:
     import transformers
 
     kind = saved_kind = _transformers_class(config)
@@ -157,6 +177,7 @@ def _transformers_model(source: str, config: dict[str, Any], num_classes: int | 
     finally:
         transformers.logging.set_verbosity(verbosity)
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    fresh = [key for key in fresh if not (unused and key.startswith(unused))]
     if "num_labels" in options:
         # What the saved model never had belongs to the new head, even a pooler within the backbone.
         with torch.device("meta"):
@@ -180,15 +201,18 @@ def _transformers_labels(config: dict[str, Any]) -> list[list[str]]:
 def _transformers_card(source: str, config: dict[str, Any]) -> Card:
     import transformers
 
-    _transformers_class(config)
+    if _main_input(config) != "pixel_values":
+        raise ValueError("It takes text, not images. Give prune, search or export a text file as --data.")
     labels = _transformers_labels(config)
     if Path(source).is_dir() and not list(Path(source).glob("*processor_config.json")):
-        warnings.warn(
-            f"{source} has no preprocessor_config.json, so images are prepared as for ImageNet.", stacklevel=1
-        )
-        size = config.get("image_size", 224)
+        # Classifiers and their backbones nearly all follow ImageNet. For any other head, that would be a guess.
+        is_guess = not labels and "For" in str(config.get("architectures"))
+        manner = "only scaled from 0 to 1" if is_guess else "prepared as for ImageNet"
+        warnings.warn(f"{source} has no preprocessor_config.json, so images are {manner}.", stacklevel=1)
+        size = config.get("image_size") or 224
         height, width = (size, size) if isinstance(size, int) else size
-        return Card((config.get("num_channels", 3), height, width), labels, None, None)
+        shape = config.get("num_channels", 3), height, width
+        return Card(shape, labels, None, scale_pixels if is_guess else None, takes_tensors=is_guess)
     prepare = partial(_process, transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False))
     channels, height, width = prepare(Image.new("L" if config.get("num_channels") == 1 else "RGB", (64, 64))).shape
     return Card((channels, height, width), labels, prepare, partial(prepare, do_resize=False, do_center_crop=False))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
+from torchvision.transforms import v2
 
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow names these, and needs other programs for them
 _NOTES = {".csv", ".db", ".html", ".ini", ".json", ".md", ".tsv", ".txt", ".xml", ".yaml", ".yml"}
@@ -76,6 +77,11 @@ def open_image(path: Path) -> Image.Image | Tensor:
             "Scale the images to 16 bits, or to floats from 0 to 1."
         )
     return (values / white).expand(3, -1, -1)
+
+
+def scale_pixels(image: Image.Image | Tensor) -> Tensor:
+    """From 0 to 1, with no normalisation."""
+    return v2.functional.to_dtype(v2.functional.to_image(image), torch.float32, scale=True).as_subclass(Tensor)
 
 
 def _on_background(image: Image.Image) -> Image.Image:

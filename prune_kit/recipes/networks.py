@@ -8,7 +8,8 @@ import torchvision
 from torch import nn
 from torchvision.transforms import v2
 
-from prune_kit.recipes.hub import Card, hub_card, hub_model, is_hub_model
+from prune_kit.recipes.hub import Card, hub_card, hub_network, is_hub_model
+from prune_kit.recipes.images import scale_pixels
 
 IMAGE_SHAPE = (3, 224, 224)  # where neither the weights nor the user give one
 
@@ -42,6 +43,14 @@ def pretrained_labels(arch: str, weights: str | None) -> list[list[str]] | None:
     return [[name] for name in known[weights].meta["categories"]] if weights in known else None
 
 
+def class_names(arch: str, weights: str | None) -> list[str]:
+    """For a reader, of a pretrained model of any task. An ImageNet class has a WordNet ID before its words."""
+    if is_hub_model(arch):
+        return [next((name for name in names if not name[1:].isdecimal()), names[0]) for names in hub_card(arch).labels]
+    known = torchvision.models.get_model_weights(arch).__members__ if arch in torchvision.models.list_models() else {}
+    return list(known[weights].meta.get("categories", ())) if weights in known else []
+
+
 def preprocessing_of(arch: str, weights: str | None) -> str | None:
     """The name under which `card_of` finds what a pretrained model was trained on, or None for any other model."""
     if is_hub_model(arch):
@@ -56,7 +65,9 @@ def preprocessing_of(arch: str, weights: str | None) -> str | None:
 
 
 def card_of(name: str) -> Card:
-    """For a hub model, or for torchvision weights such as ResNet50_Weights.IMAGENET1K_V2."""
+    """For a hub model, or for torchvision weights such as ResNet50_Weights.IMAGENET1K_V2. "none" only scales."""
+    if name == "none":
+        return Card(IMAGE_SHAPE, [], None, scale_pixels, takes_tensors=True)
     if is_hub_model(name) or "_Weights." not in name:
         return hub_card(name)
     prepare = torchvision.models.get_weight(name).transforms()
@@ -72,7 +83,7 @@ def classifier_network(
     if is_hub_model(arch):
         if weights not in (None, "DEFAULT"):
             raise ValueError(f"{arch} brings its own weights, so it takes none called {weights!r}.")
-        network = hub_model(arch, num_classes)
+        network = hub_network(arch, num_classes)
         if small_stem or channels != hub_card(arch).image_shape[0]:
             _replace_stem(network, channels, small_stem, trained=True)
         return network

@@ -23,6 +23,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "<table>" + row("th", header) + "".join(row("td", cells) for cells in rows) + "</table>"
 
 
+def preformatted(text: str) -> str:
+    return f"<pre>{escape(text)}</pre>"
+
+
 def image(save: Callable[..., object], description: str) -> str:
     buffer = io.BytesIO()
     save(buffer, format="png")

@@ -8,12 +8,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from prune_kit.model.nested import tensors_in
 from prune_kit.tasks.answer import Answer
-from prune_kit.tasks.boxes import Detections, box_errors, mean_average_precision
-from prune_kit.tasks.detectors import Raw, Scores, form_of
+from prune_kit.tasks.boxes import CONFIDENT, Detections, box_errors, mean_average_precision
+from prune_kit.tasks.detectors import Queries, Raw, Scores, form_of
 from prune_kit.tasks.evidence import Evidence
 from prune_kit.tasks.logits import divergence_residuals, divergences
 from prune_kit.tasks.task import Task
+from prune_kit.tasks.view import Box, ClassNames, View
 
 Tally = tuple[list[Detections], list[Detections]]
 
@@ -80,6 +82,15 @@ class Detection(Task):
     def metrics(self, tallies: Sequence[Tally]) -> dict[str, float]:
         ours, dense = ([image for tally in tallies for image in tally[side]] for side in (0, 1))
         return dict(zip(("mAP", "kept"), mean_average_precision(ours, dense)))
+
+    def view(self, answer: Answer, name: ClassNames) -> View:
+        found = self._form.final(self.read(answer).images[0])
+        found, inputs = found.where(found.scores >= CONFIDENT), tensors_in((answer.call.args, answer.call.kwargs))
+        size = torch.tensor(next((one.shape[-2:] for one in inputs if one.ndim > 2), (1, 1))).flip(0).repeat(2)
+        edges = found.boxes if isinstance(self._form, Queries) else found.boxes / size
+        rows = zip(edges.tolist(), found.labels.tolist(), found.scores.tolist())
+        boxes = [Box(box, label, f"{name(label)} {score:.0%}") for box, label, score in rows]
+        return View(boxes=boxes, lines=[f"Boxes with a score from {CONFIDENT}: {len(boxes)}"])
 
     def describe(self, metrics: Mapping[str, float]) -> str:
         return (

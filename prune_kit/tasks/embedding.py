@@ -13,6 +13,7 @@ from torch import Tensor
 from prune_kit.tasks.answer import Answer
 from prune_kit.tasks.evidence import POOLINGS, Evidence
 from prune_kit.tasks.task import Task
+from prune_kit.tasks.view import ClassNames, View
 
 KEYS = re.compile("embed|pooler_output|hidden_state|features")
 NARROWEST = 16  # fewer numbers than this are as likely coordinates, or a direction in space
@@ -85,6 +86,9 @@ class Embedding(Task):
             found, true = (_similarities(one).fill_diagonal_(-2).topk(count).indices for one in (ours, wanted))
             metrics["neighbours"] = float((found[:, :, None] == true[:, None]).any(2).float().mean())
         return metrics
+
+    def view(self, answer: Answer, name: ClassNames) -> View:
+        return View(vector=self.read(answer).pooled[0])
 
     def describe(self, metrics: Mapping[str, float]) -> str:
         kept = f", and keep {metrics['neighbours']:.0%} of their nearest neighbours" if "neighbours" in metrics else ""

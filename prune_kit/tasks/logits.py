@@ -11,6 +11,7 @@ from torch import Tensor
 from prune_kit.tasks.answer import Answer
 from prune_kit.tasks.evidence import Evidence, vectors
 from prune_kit.tasks.task import Task
+from prune_kit.tasks.view import ClassNames, View
 
 SOFTMAXES = ("softmax", "log_softmax")
 RULED_OUT, UNLIKELY = -1e4, -30.0  # a model masks a class with the first or less, and the second stands in for that
@@ -129,6 +130,12 @@ class Logits(Task):
         if self.independent:
             return errors, wanted.square().mean()
         return errors - errors.mean(1, keepdim=True), wanted.var(1, correction=0).mean()
+
+    def view(self, answer: Answer, name: ClassNames) -> View:
+        """The likeliest classes at the last position."""
+        logits = self.read(answer)[-1].flatten()
+        top = (logits.sigmoid() if self.independent else logits.softmax(0)).topk(min(len(logits), 3))
+        return View(lines=[f"{name(int(label)).strip()} {chance:.0%}" for chance, label in zip(*top)])
 
     def decided(self, logits: Tensor) -> Tensor:
         """The class at each position, or for independent classes whether each is present."""

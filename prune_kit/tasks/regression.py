@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics.functional import r2_score
 
+from prune_kit.model.nested import is_images
 from prune_kit.tasks.answer import Answer
 from prune_kit.tasks.augmentation import Augmentation
 from prune_kit.tasks.evidence import Evidence, thinned, vectors
 from prune_kit.tasks.task import Task
+from prune_kit.tasks.view import ClassNames, View
 
 FEW_COLUMNS = 8  # so few may each have a unit of their own. More are features, of which some hardly ever move.
 TALLIED_VALUES = 2**18
@@ -93,6 +95,14 @@ class Regression(Task):
         if (wanted.var(0, correction=0) < 0.1).all():  # these samples show too little of the spread to measure by
             return {"explained variance": 1 - float((ours - wanted).square().mean())}
         return {"explained variance": float(r2_score(ours, wanted, multioutput="variance_weighted"))}
+
+    def view(self, answer: Answer, name: ClassNames) -> View:
+        """A map is a picture: its first channel, unless it has three. With an image for input, depth has no channel."""
+        values = answer.tensors[self.output]
+        values = values[:, None] if values.ndim == 3 and answer.images is not None else values
+        if not is_images(values):
+            return super().view(answer, name)
+        return View(picture=values[0] if values.shape[1] == 3 else values[0, :1])
 
     def describe(self, metrics: Mapping[str, float]) -> str:
         explained = metrics["explained variance"]

@@ -13,6 +13,7 @@ from prune_kit.tasks.answer import Answer
 from prune_kit.tasks.evidence import Evidence
 from prune_kit.tasks.logits import FEWEST_CLASSES_OF_A_HEAD, Logits, class_axis, reason_for_logits
 from prune_kit.tasks.regression import input_gain
+from prune_kit.tasks.view import ClassNames, View
 
 MASK_KEYS = ("out", "aux", "mask", "masks")  # the first two are torchvision's
 RARE = 1e-3  # a class with a smaller fraction of the pixels gains no further weight, and is left out of the mIoU
@@ -80,6 +81,19 @@ class Segmentation(Logits):
         union = right + extra + missed
         counted = union >= RARE * (union + absent) if len(union) > 2 else union > 0
         return {"mIoU": float((right[counted] / union[counted]).mean()) if counted.any() else 1.0}
+
+    def view(self, answer: Answer, name: ClassNames) -> View:
+        """A signal is drawn as a strip, and a volume by its middle slice. With sigmoids, the last class is "none"."""
+        values, logits = answer.tensors[self.output], self.read(answer)[0]
+        size = values.shape[1:] if self._is_bare else values.movedim(self._axis, 1).shape[2:]
+        mask, none = logits.argmax(0), len(logits)
+        mask = (mask.where(logits.amax(0) > 0, none) if self.independent else mask).view(size)
+        while mask.ndim > 2:
+            mask = mask[len(mask) // 2]
+        areas = mask.flatten().bincount() / mask.numel()
+        largest = [label for label in areas.argsort(descending=True)[:5].tolist() if areas[label] >= 0.005]
+        legend = [(label, f"{'none' if label == none else name(label)} {areas[label]:.0%}") for label in largest]
+        return View(mask=mask if mask.ndim == 2 else mask.expand(1 + len(mask) // 8, -1), legend=legend)
 
     def describe(self, metrics: Mapping[str, float]) -> str:
         return f"the masks have a mIoU of {metrics['mIoU']:.1%} against the dense model's"

@@ -13,6 +13,7 @@ from torch import Tensor
 from prune_kit.tasks.answer import Answer
 from prune_kit.tasks.augmentation import Augmentation
 from prune_kit.tasks.evidence import Evidence
+from prune_kit.tasks.view import ClassNames, View, numbers
 
 TASKS: dict[str, type[Task]] = {}
 
@@ -89,6 +90,10 @@ class Task(ABC):
     @abstractmethod
     def describe(self, metrics: Mapping[str, float]) -> str:
         """A clause for the user."""
+
+    def view(self, answer: Answer, name: ClassNames) -> View:
+        """How a page shows the answer to a call with one sample."""
+        return numbers(answer.tensors[self.output])
 
     def margin(self, value: float, samples: int) -> float:
         """How far the first metric may be off, at about 95%, if a sample's error varies by as much as its mean."""

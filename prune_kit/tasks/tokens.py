@@ -8,8 +8,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from prune_kit.tasks.answer import Answer
 from prune_kit.tasks.evidence import Evidence
 from prune_kit.tasks.logits import Logits, class_axis, divergences, mean_of, reason_for_logits
+from prune_kit.tasks.view import ClassNames, View
 
 
 class Tokens(Logits):
@@ -36,6 +38,11 @@ class Tokens(Logits):
     def metrics(self, tallies: Sequence[Tensor]) -> dict[str, float]:
         same, divergence = zip(*tallies)
         return {"agreement": mean_of(same), "kl": max(mean_of(divergence), 0.0)}
+
+    def view(self, answer: Answer, name: ClassNames) -> View:
+        logits = self.read(answer)
+        labels = logits.argmax(1) if logits.shape[1] > 1 else self.decided(logits)[:, 0]
+        return View(tokens=[name(label) for label in labels.tolist()])
 
     def describe(self, metrics: Mapping[str, float]) -> str:
         return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from html import escape
 from typing import TYPE_CHECKING
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def search_page(found: Found, title: str) -> str:
+def search_page(found: Found, title: str, answers: Sequence[str] = ()) -> str:
+    """`answers` are further parts, about the chosen model."""
     header, *rows = found.rows()
     parts = [
         f"<p><strong>{escape(found.verdict)}</strong></p>",
@@ -23,6 +25,7 @@ def search_page(found: Found, title: str) -> str:
         *(f"<p>{escape(note)}</p>" for note in found.notes),
         "<p>Each speed was measured against the dense model, with any resize inside the timing. The resize alone is "
         "the dense model on smaller images, with nothing pruned or trained. MACs are for one sample.</p>",
+        *answers,
     ]
     return markup.document(title, parts)
 

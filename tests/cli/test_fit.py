@@ -143,7 +143,9 @@ def test_fit_takes_speedup_and_calibration(command):
     assert 0.97 * 2 <= 1 / share_of_macs(RUN / "pruned.pt") <= 1.1 * 2
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(p for p in ROOT.glob("configs/*.yaml") if "trainer:" in p.read_text()), ids=lambda path: path.stem
+)
 def test_each_config_runs(command, monkeypatch, path):
     """With a small network and small data in place of its own."""
     config = yaml.safe_load(path.read_text())

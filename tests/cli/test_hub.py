@@ -119,10 +119,7 @@ def text_model():
 
 
 def test_a_text_model_is_told_apart(command):
-    transformers.BertConfig(architectures=["BertModel"]).save_pretrained("bert")
-    assert "takes input_ids" in command("inspect bert", fails=True)
-    message = command("inspect tests.cli.test_hub.text_model --input_shape [1,8]", fails=True)
-    assert "token ids" in message and "--input_shape" not in message
+    assert "token ids" in command("inspect tests.cli.test_hub.text_model --input_shape [1,8]", fails=True)
 
 
 def test_paths_and_namespaces_among_the_hyperparameters(command):

@@ -47,3 +47,61 @@ def write_transformers(folder, labels=("red", "green, lime", "blue")):
     model.save_pretrained(folder)
     transformers.ViTImageProcessor(size={"height": 12, "width": 12}).save_pretrained(folder)
     return model.eval()
+
+
+def write_photos(folder, count=12):
+    """Smooth random pictures of several sizes, with no labels."""
+    folder.mkdir()
+    random = np.random.default_rng(0)
+    for index in range(count):
+        coarse = Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8))
+        coarse.resize((40 + 8 * (index % 3), 48)).save(folder / f"{index:02}.png")
+    return folder
+
+
+def write_segmenter(folder, labels=("sky", "road", "<b>tree</b>")):
+    """Its preprocessing has no normalisation."""
+    sizes = {"depths": [1], "sr_ratios": [1], "hidden_sizes": [16], "patch_sizes": [3], "strides": [2]}
+    sizes |= {"num_attention_heads": [2], "mlp_ratios": [4], "num_encoder_blocks": 1, "decoder_hidden_size": 32}
+    config = transformers.SegformerConfig(id2label=dict(enumerate(labels)), initializer_range=0.2, **sizes)
+    processor = transformers.SegformerImageProcessor(size={"height": 16, "width": 16}, do_normalize=False)
+    return _saved(folder, transformers.SegformerForSemanticSegmentation(config), processor)
+
+
+def write_detector(folder):
+    """Its preprocessing keeps each image's proportions."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 128}
+    sizes |= {"image_size": [16, 16], "patch_size": 4, "num_detection_tokens": 4, "initializer_range": 0.3}
+    model = transformers.YolosForObjectDetection(transformers.YolosConfig(id2label={0: "cat", 1: "dog"}, **sizes))
+    model.class_labels_classifier.layers[-1].bias.data[1:] -= 8  # it sees cats everywhere
+    processor = transformers.DetrImageProcessor(size={"shortest_edge": 16, "longest_edge": 32}, image_mean=[0.1] * 3)
+    return _saved(folder, model, processor)
+
+
+WORDS = ["one", "two", "good", "bad", "film", "größe", "<", ">", "script", "a", "the", "very"]
+
+
+def write_text_model(folder, kind="BertForSequenceClassification"):
+    if kind.startswith("GPT2"):  # with no token for padding
+        config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, n_positions=16, bos_token_id=3, eos_token_id=3)
+    else:
+        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 128}
+        config = transformers.BertConfig(max_position_embeddings=16, **sizes)
+    vocabulary = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
+    config.update({"vocab_size": len(vocabulary), "initializer_range": 0.3, "id2label": {0: "sad", 1: "glad"}})
+    special = {"pad_token": None} if kind.startswith("GPT2") else {}
+    tokenizer = transformers.BertTokenizer(vocabulary, strip_accents=False, **special)
+    return _saved(folder, getattr(transformers, kind)(config), tokenizer)
+
+
+def write_lines(path, count=40):
+    random = np.random.default_rng(0)
+    lines = [" ".join(["<script>", *random.choice(WORDS, 1 + index % 20)]) for index in range(count)]
+    path.write_text("\n".join(lines), encoding="utf-8")
+    return lines
+
+
+def _saved(folder, model, processor):
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return model.eval()
