@@ -15,12 +15,12 @@ _VERBS = {
     "fit": ("runs", "train and prune; with no options, a ResNet-18 on scikit-learn's digits"),
     "validate": ("runs", "score a checkpoint or pruned model on the validation set"),
     "test": ("runs", "score a checkpoint or pruned model on the test set"),
-    "inspect": ("verbs", "show a model's channel groups, their cost, and what is protected"),
-    "sensitivity": ("verbs", "prune one group at a time and score the result"),
-    "prune": ("verbs", "prune in one shot, with no training"),
-    "search": ("verbs", "find the fastest model that loses no more than you can spare"),
-    "export": ("verbs", "write a model as ONNX or as a torch.export program"),
-    "report": ("verbs", "write an HTML page about a run"),
+    "inspect": ("dispatch", "show a model's channel groups, their cost, and what is protected"),
+    "sensitivity": ("dispatch", "prune one group at a time and score the result"),
+    "prune": ("dispatch", "prune in one shot, with no training"),
+    "search": ("dispatch", "find the fastest model that loses no more than you can spare"),
+    "export": ("dispatch", "write a model as ONNX or as a torch.export program"),
+    "report": ("dispatch", "write an HTML page about a run"),
 }
 
 

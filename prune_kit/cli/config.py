@@ -4,6 +4,7 @@ import pkgutil
 import re
 from collections import Counter
 from contextlib import chdir
+from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from prune_kit.callbacks.settings import with_layer_types
 from prune_kit.compat.parsers import actions_of
+from prune_kit.runtimes.runtime import Runtime
 
 CONFIGS = (".yaml", ".yml", ".json")
 # YAML 1.1 reads 2:4 as 124 (base 60) and 010 as 8 (octal).
@@ -96,7 +98,18 @@ def import_callables(options: dict[str, Any]) -> dict[str, Any]:
     found = {key: _imported(options[key]) for key in ("criterion", "runtime", "schedule", "task") if key in options}
     if isinstance(tasks := options.get("task"), dict):
         found["task"] = {name: _imported(task) for name, task in tasks.items()}
+    if isinstance(settings := options.get("runtime"), dict):
+        found["runtime"] = _runtime(settings)
     return with_layer_types(options | found)
+
+
+def _runtime(settings: dict[str, Any]) -> Runtime:
+    known = [field.name for field in fields(Runtime)]
+    for key in settings.keys() - known:
+        raise ValueError(f"runtime has no setting {key!r}. It takes {', '.join(known)}.")
+    if "name" not in settings:
+        raise ValueError("runtime's settings need its name too, such as eager or onnxruntime.")
+    return Runtime(**settings | {"name": _imported(settings["name"])})
 
 
 def _imported(value: Any) -> Any:

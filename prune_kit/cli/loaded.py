@@ -98,6 +98,7 @@ class LoadedModel:
             named["init_args"]["image_size"] = tuple(input_shape[-2:])  # only now: the old size chose the model's stem
         self.whole = _build(spec)
         from_hub = spec["class_path"] in (CLASSIFIER, HUB_MODEL) and is_hub_model(arguments.get("arch", ""))
+        self.arch: str | None = arguments["arch"] if from_hub else None
         self._has_weights = bool(file or from_hub or arguments.get("weights") or arguments.get("pretrained"))
         if isinstance(self.whole, LightningModule):
             self.whole.configure_model()

@@ -2,6 +2,7 @@
 
 import posixpath
 import warnings
+from dataclasses import replace
 from json import dumps
 from typing import Any
 
@@ -18,17 +19,19 @@ from prune_kit.options import check_count
 from prune_kit.reporting.answers import side_by_side, task_metric
 from prune_kit.reporting.metrics import should_rise
 from prune_kit.storage.atomic import atomic_write
+from prune_kit.storage.paths import is_file
 from prune_kit.tasks.drift import FEWEST_SAMPLES
 from prune_kit.tradeoff.page import search_page
 from prune_kit.tradeoff.result import Found
 
+_NAMES = ("pruned.pt", "search.json", "search.html", "model.onnx")
 _TRIAL_BATCHES = 2  # as in Lightning's sanity check
 
 
 def search(
     loaded: LoadedModel,
     options: dict[str, Any],
-    outputs: Outputs,
+    files: Outputs,
     *,
     max_drop: float | None = None,
     speedups: list[float] | None = None,
@@ -55,7 +58,7 @@ def search(
     check_count("val_batches", val_batches or 0, lowest=0)
     if not loaded.has_loader("train_dataloader"):
         raise ValueError("search needs data to calibrate on. Give --data, such as a folder of photos with no labels.")
-    _paths(output, outputs)
+    _paths(output, files)
 
     validation, sign, scores = Validation(loaded, val_batches, options["task"]), 1, list[Score]()
     if trial := validation.first_score(metric, _TRIAL_BATCHES):
@@ -86,39 +89,45 @@ def search(
         found.notes += [scores[0].basis] * (found.samples < FEWEST_SAMPLES or found.best is found.points[0])
     print(found)
     if not found.interrupted:
-        _write(found, loaded, output, outputs, _answers(found, loaded, calibration_batches, options))
+        answers: list[str] = []
+        try:
+            answers = _answers(found, loaded, calibration_batches, options)
+        except Exception as error:  # no part of a page is worth a finished search
+            warnings.warn(f"The page shows no answers: {first_line(error)}", stacklevel=1)
+        finally:
+            _write(found, loaded, output, files, answers)
         return
     if len(found.points) > 1:  # the finished points are worth keeping, but must not pass for a whole search
-        _write(found, loaded, posixpath.join(output, "interrupted"), outputs, [])
+        _write(found, loaded, posixpath.join(output, "interrupted"), files, [])
     raise KeyboardInterrupt
 
 
-def _paths(folder: str, outputs: Outputs) -> list[str]:
-    return [outputs.choose(posixpath.join(folder, name)) for name in ("pruned.pt", "search.json", "search.html")]
+def _paths(folder: str, files: Outputs) -> list[str]:
+    return [files.choose(posixpath.join(folder, name)) for name in _NAMES]
 
 
 def _answers(found: Found, loaded: LoadedModel, count: int | None, options: dict[str, Any]) -> list[str]:
-    if found.best is found.points[0]:
+    """Those of what is handed over, which with int8 is the file."""
+    if (best := found.best) is found.points[0]:
         return []
-    try:
-        batches = loaded.batches(count, options)
-        return [*task_metric(batches, found.model), *side_by_side(batches, found.model, loaded.words())]
-    except Exception as error:  # no part of a page is worth a finished search
-        warnings.warn(f"The page shows no answers: {first_line(error)}", stacklevel=1)
-        return []
+    model = best.file.serve(best.model) if best.file and best.file.exported.quantisation else best.model
+    batches = loaded.batches(count, options)
+    return [*task_metric(batches, model), *side_by_side(batches, model, loaded.words())]
 
 
-def _write(found: Found, loaded: LoadedModel, folder: str, outputs: Outputs, answers: list[str]) -> None:
-    paths = _paths(folder, outputs)
+def _write(found: Found, loaded: LoadedModel, folder: str, files: Outputs, answers: list[str]) -> None:
+    paths = _paths(folder, files)
     texts = dumps(found.as_json(), indent=2), search_page(found, "Speed against accuracy", answers)
     with atomic_write(paths[0], keep_earlier=True) as temporary:
         save_with_origin(loaded.whole_with(found.model), loaded.specs, temporary)
         for path, text in zip(paths[1:], texts):
             temporary.with_name(posixpath.basename(path)).write_text(text, encoding="utf-8")
-        if found.best.file:
-            found.export(temporary.with_name("model.onnx"))
-            paths.append(posixpath.join(folder, "model.onnx"))
-    print(f"Wrote {', '.join(paths)}")
+        timed = found.export(temporary.with_name(posixpath.basename(paths[3]))) if found.best.file else None
+    print(f"Wrote {', '.join(paths[:3])}")
+    if timed:
+        print(replace(timed, path=paths[3]))
+    elif is_file(paths[3]):
+        print(f"{paths[3]} is from an earlier search.")
 
 
 def _sign(metric: str, given: bool | None, validation: Validation) -> int:

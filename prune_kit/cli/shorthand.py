@@ -9,11 +9,13 @@ from prune_kit.cli.config import CONFIGS
 from prune_kit.cli.origins import CLASSIFIER, FOLDER, TEXT_FILE
 from prune_kit.recipes.hub import is_hub_model, lasting_name
 
+_HAS_SHORTHAND = r"--(data|model|(pruning\.)?runtime)="
+
 
 def spelt_out(args: Sequence[str], has_model_flag: bool) -> list[str]:
     if has_model_flag and args and _is_hub_name_or_folder(args[0]):  # first, as the other commands take it
         args = ["--model", *args]
-    words = [part for arg in args for part in (arg.split("=", 1) if re.match("--(data|model)=", arg) else [arg])]
+    words = [part for arg in args for part in (arg.split("=", 1) if re.match(_HAS_SHORTHAND, arg) else [arg])]
     result = []
     for flag, word in zip(["", *words], words):
         if flag == "--data" and _is_text_file(word):
@@ -22,9 +24,15 @@ def spelt_out(args: Sequence[str], has_model_flag: bool) -> list[str]:
             result += [FOLDER, f"--data.root={word}"]
         elif flag == "--model" and _is_hub_name_or_folder(word):
             result += [CLASSIFIER, f"--model.arch={lasting_name(word)}"]
+        elif flag.endswith(("--runtime", ".runtime")) and _has_settings(flag, args) and not word.startswith("{"):
+            result[-1:] = [f"{flag}.name", word]  # or the first setting would replace the name
         else:
             result.append(word)
     return result
+
+
+def _has_settings(flag: str, args: Sequence[str]) -> bool:
+    return any(arg.startswith(f"{flag}.") for arg in args)
 
 
 def _is_hub_name_or_folder(word: str) -> bool:

@@ -19,6 +19,8 @@ from torch import Tensor, nn
 from prune_kit.compat.extras import require
 from prune_kit.model.errors import first_line
 from prune_kit.recipes.images import scale_pixels
+from prune_kit.storage.pretrained.loading import from_pretrained
+from prune_kit.storage.pretrained.record import read_record
 
 Transform = Callable[[Any], Tensor]
 
@@ -170,6 +172,8 @@ def _transformers_model(source: str, config: dict[str, Any], num_classes: int | 
     if num_classes is not None and num_classes != len(_transformers_labels(config)):
         kind = transformers.AutoModelForImageClassification
         options["num_labels"] = num_classes
+    if Path(source).is_dir() and read_record(source) and "num_labels" not in options:
+        return from_pretrained(source, attn_implementation=None).float()
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its report on the new head, which is checked below
     try:

@@ -1,6 +1,7 @@
 """A sentence-transformers model is an encoder, with further files that say how its tokens become one vector."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -16,17 +17,25 @@ class Pooling(NamedTuple):
     normalise: bool
 
 
-def pooling_of(name: str) -> Pooling | None:
-    """None for a model with no such files, or with other steps than these. That is judged by each token's vector."""
+def pooling_files(name: str) -> dict[str, Any]:
+    """Their contents by name. There are none for most models, and for one that takes other steps than these."""
     source, _ = find_hub_model(name)
     with loading(name):
-        steps = {step["type"].rpartition(".")[2]: step["path"] for step in _read(source, "modules.json") or ()}
-        if steps.keys() - {"Normalize"} != {"Transformer", "Pooling"}:
-            return None
-        config = _read(source, f"{steps['Pooling']}/config.json") or {}
+        listed = _read(source, "modules.json") or []
+        steps = {step["type"].rpartition(".")[2]: step["path"] for step in listed}
+        if steps.keys() - {"Normalize"} != {"Transformer", "Pooling"} or not re.fullmatch(r"\w+", steps["Pooling"]):
+            return {}
+        names = f"{steps['Pooling']}/config.json", "sentence_bert_config.json"
+        return {"modules.json": listed} | {name: found for name in names if (found := _read(source, name))}
+
+
+def pooling_of(name: str) -> Pooling | None:
+    """None where the files don't name one that is known here. Such a model is judged by each token's vector."""
+    files = pooling_files(name)
+    config = next((contents for file, contents in files.items() if file.endswith("/config.json")), {})
     modes = [key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on]
     mode = _MODES.get(str(config.get("pooling_mode") or "+".join(modes)))
-    return Pooling(mode, "Normalize" in steps) if mode else None
+    return Pooling(mode, any(step["type"].endswith("Normalize") for step in files["modules.json"])) if mode else None
 
 
 def _read(source: str, file: str) -> Any:

@@ -66,6 +66,8 @@ class Kept:
 
     exported: Exported
     folder: _Folder
+    serve: Callable[[nn.Module], nn.Module]
+    """Gives a copy of the file's model whose forward runs the file."""
 
     def copy_to(self, path: PathLike) -> Exported:
         with atomic_write(path) as temporary:
@@ -92,7 +94,7 @@ class Files:
         with self._backend.running():
             file = self._dense_file(model, (folder := _Folder()).path / "model.onnx")
             self._dense_clock = self._backend.file_clock(file)
-        self.dense = Timed(file, Kept(Exported.of(file, file.path), folder), 1.0)
+        self.dense = Timed(file, self._kept(file, folder), 1.0)
 
     def _dense_file(self, model: nn.Module, path: Path) -> ModelFile:
         """With the free sizes of `export`'s default, or more if int8 meets others in the data, or else none."""
@@ -125,7 +127,11 @@ class Files:
                 for path in (source.path, weights_beside(source.path)) if model is not None else ():
                     path.unlink(missing_ok=True)
             speedup = compare(self._dense_clock, backend.file_clock(file), lambda _: True).speedup
-        return Timed(file, Kept(Exported.of(file, file.path, quantisation=backend.method), folder), speedup)
+        return Timed(file, self._kept(file, folder), speedup)
+
+    def _kept(self, file: ModelFile, folder: _Folder) -> Kept:
+        exported = Exported.of(file, file.path, quantisation=self._backend.method)
+        return Kept(exported, folder, partial(_served, self._backend, file))
 
     def drift(self, file: ModelFile) -> Drift | None:
         """From the dense model, on the held-out samples."""
@@ -139,18 +145,22 @@ class Files:
 
     def evaluated(self, evaluate: Callable[[nn.Module], Any], model: nn.Module, file: ModelFile) -> Any:
         """`evaluate` gets a copy of the model whose forward runs the file."""
-        forward = _FileForward(self._backend.session(file).run, file, model)
-        served = plain_copy(model)
-        served.forward = forward
-        pre_hooks(served).clear()  # the file holds what they do, such as a resize
-        post_hooks(served).clear()
+        served: Any = _served(self._backend, file, model)
         answer = evaluate(served)
-        if not forward.calls:
+        if not served.forward.calls:
             raise ValueError(
                 "evaluate never called the model's forward, so it did not score the int8 file. "
                 "Give search the network that evaluate calls."
             )
         return answer
+
+
+def _served(backend: OnnxRuntime, file: ModelFile, model: nn.Module) -> nn.Module:
+    served = plain_copy(model)
+    served.forward = _FileForward(backend.session(file).run, file, model)
+    pre_hooks(served).clear()  # the file holds what they do, such as a resize
+    post_hooks(served).clear()
+    return served
 
 
 class _FileForward:

@@ -105,12 +105,12 @@ def test_no_code_of_a_models_own_is_run(command):
     assert not Path("imported").exists()
 
 
-def test_a_pruned_folder_is_given_as_weights(command):
+def test_a_pruned_folder_is_given_as_the_model_or_as_weights(command):
     images = torch.randn(1, 3, 12, 12)
     small = prune_kit.prune(write_transformers(Path("model")), images, keep_macs=0.7)
     small.save_pretrained("small")
     with pytest.warns(UserWarning, match="no preprocessor_config"):
-        assert "add --weights" in command("inspect small", fails=True)
+        assert torch.equal(LoadedModel("small").network(images).logits, small(images).logits)
     assert torch.equal(LoadedModel("model", weights="small").network(images).logits, small(images).logits)
 
 

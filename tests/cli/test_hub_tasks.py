@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -169,3 +171,30 @@ def test_data_that_does_not_suit_the_model_gets_one_message(command, line, cause
     transformers.Wav2Vec2Config(architectures=["Wav2Vec2ForCTC"]).save_pretrained("speech")
     transformers.T5Config(architectures=["T5ForConditionalGeneration"]).save_pretrained("translator")
     assert cause in command(line, fails=True)
+
+
+def test_one_line_gives_the_int8_file_that_was_timed_and_its_page_shows_that_file(command, monkeypatch):
+    write_text_model(Path("model"), "BertModel"), write_pooling(Path("model"), "mean_tokens")
+    lines = write_lines(Path("lines.txt"))
+    monkeypatch.setattr("prune_kit.tradeoff.files.compare", lambda *_: SimpleNamespace(speedup=2.0))
+    said = command("search model --data lines.txt --int8 --speedups [1000] --runtime.threads 1")
+    found = json.loads(Path("search/search.json").read_text("utf-8"))
+    chosen = found["points"][found["chosen"]]
+    assert chosen["kind"] == "int8 alone" and chosen["file_bytes"] == Path("search/model.onnx").stat().st_size
+    assert chosen["metric"] < 0.9999 and f"{chosen['metric']:.4f} ±" in Path("search/search.html").read_text("utf-8")
+    batch = transformers.AutoTokenizer.from_pretrained("model")(lines[:3], padding=True, return_tensors="pt")
+    inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+    (vectors,) = onnxruntime.InferenceSession("search/model.onnx").run(None, {k: v.numpy() for k, v in inputs.items()})
+    wanted = LoadedModel("search/pruned.pt").network(**inputs)["sentence_embedding"]
+    assert F.cosine_similarity(torch.from_numpy(vectors), wanted).min() > 0.95 and "Wrote search/model.onnx" in said
+
+
+def test_a_pruned_model_is_exported_as_a_folder_with_its_preprocessing(command):
+    write_text_model(Path("model"), "BertModel"), write_pooling(Path("model"), "cls_token")
+    write_lines(Path("lines.txt"))
+    command("prune model --data lines.txt --keep_macs 0.7 --recover 0")
+    command("export pruned.pt --output out/small")
+    saved, folder = LoadedModel("pruned.pt"), LoadedModel("out/small")
+    torch.testing.assert_close(saved.example.run(folder.network), saved.example.run(saved.network))
+    assert "exists already" in command("export pruned.pt --output model", fails=True)
+    assert "only a model from transformers" in command("export torch.nn.Identity --output small", fails=True)

@@ -264,3 +264,36 @@ def test_search_refuses_a_metric_that_it_cannot_use_before_the_work(command, mon
 def test_prune_says_that_it_has_no_labels_for_a_metric(command):
     with pytest.warns(UserWarning, match="val_acc is not shown.*no validation data with labels"):
         command(f"prune {NETWORK} --keep_macs 0.5 --metric val_acc")
+
+
+def test_export_frees_sizes_and_names_outputs(command):
+    command("export tests.cli.project.denoiser --input_shape [1,4,6,6] --dynamic true --outputs [clean]")
+    session = onnxruntime.InferenceSession("model.onnx")
+    assert session.run(["clean"], {"input": torch.randn(2, 4, 9, 7).numpy()})[0].shape == (2, 4, 9, 7)
+
+
+@pytest.mark.parametrize(
+    ("section", "flags", "settings"),
+    [
+        ("", "--runtime onnxruntime --runtime.threads 2", {"threads": 2}),
+        ("", "--runtime.batch_size 4 --runtime=onnxruntime", {"batch_size": 4}),
+        ("", "--int8", {"int8": True}),
+        ("runtime: {name: onnxruntime, threads: 2}", "--runtime.batch_size 4", {"threads": 2, "batch_size": 4}),
+        ("runtime: {name: onnxruntime, threads: 2}", "--int8", {"threads": 2, "int8": True}),
+    ],
+)
+def test_a_runtime_takes_its_settings_from_flags_and_from_the_config(command, monkeypatch, section, flags, settings):
+    def stop(*_, runtime, **__):
+        raise ValueError(repr(runtime))
+
+    monkeypatch.setattr(prune_kit, "search", stop)
+    Path("run.yaml").write_text(f"model: tests.cli.project.ModuleWithData\npruning: {{{section}}}")
+    assert repr(prune_kit.Runtime("onnxruntime", **settings)) in command(f"search run.yaml {flags}", fails=True)
+
+
+@pytest.mark.parametrize(
+    "line", [f"prune {NETWORK} --speedup 2 --", f"fit --model {MODULE} --pruning.speedup 2 --pruning."]
+)
+def test_a_runtimes_settings_are_checked(command, line):
+    assert "no setting 'thread'" in command(f"{line}runtime '{{name: eager, thread: 2}}'", fails=True)
+    assert "need its name" in command(f"{line}runtime.threads 2", fails=True)
