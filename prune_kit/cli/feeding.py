@@ -23,11 +23,11 @@ from prune_kit.compat.patching import replaced
 from prune_kit.compat.pytorch import tree_map_only
 from prune_kit.model.copying import plain_copy, scratch_copy
 from prune_kit.model.example import Example
-from prune_kit.model.naming import named_modules
+from prune_kit.model.naming import named_modules, relative_name
 from prune_kit.model.nested import is_images, tensors_in
 from prune_kit.model.padding import parameter_names
 from prune_kit.model.samples import is_image_list, rows_of
-from prune_kit.recipes import ImageClassifier, ImageFolder
+from prune_kit.recipes import HubModel, ImageClassifier, ImageFolder
 from prune_kit.recipes.order import spread_loader
 
 _TARGET_NAMES = ("label", "labels", "target", "targets")  # a forward may take these, to return a loss
@@ -56,8 +56,9 @@ class Feed:
 
     def __init__(self, whole: nn.Module, network: str, data: LightningDataModule | None, trainer: Trainer) -> None:
         self._trainer, self._data, self._name = trainer, data, network
-        self._network = scratch_copy(named_modules(whole)[network])
-        module = plain_copy(whole) if isinstance(whole, LightningModule) else LightningModule()
+        self._network = named_modules(whole)[network]
+        has_hooks = isinstance(whole, LightningModule) and type(whole) not in (ImageClassifier, HubModel)
+        module = plain_copy(whole) if has_hooks else LightningModule()
         self._module: Any = trainer.precision_plugin.convert_module(module)
         trainer.state.fn, trainer.training = TrainerFn.FITTING, True
 
@@ -69,6 +70,8 @@ class Feed:
     def example(self, given: Example | None) -> Example:
         """The `given` call, or else the first batch's. It also has what only training runs, and what is a teacher."""
         example, usage = given or self._way_in[1], self._start[1]
+        if given and is_image_list(next(iter(self._way_in[1].args), None)) and all(map(is_images, given.args or [0])):
+            example = _as_list(given)
         return replace(example, training=usage.traced.training, outside=usage.traced.outside) if usage else example
 
     def batches(self, stage: str = "train") -> Iterator[Any]:
@@ -91,8 +94,7 @@ class Feed:
     @cached_property
     def _start(self) -> tuple[Any, Usage | None]:
         """The first batch that training_step takes, and what it does with it."""
-        has_step = is_overridden("training_step", self._module) and not isinstance(self._module, ImageClassifier)
-        batch = None
+        has_step, batch = is_overridden("training_step", self._module), None
         for place, batch in enumerate(islice(self.batches(), _BATCHES_TRIED if has_step else 1)):
             if has_step and (usage := self._discover(batch, place)):
                 return batch, usage
@@ -111,15 +113,19 @@ class Feed:
     @cached_property
     def _way_in(self) -> tuple[Callable[[Any], Any], Example]:
         """How a batch becomes a call, and the first call. The forward comes first, since an export runs that."""
-        batch, usage = self._start
+        (batch, usage), network = self._start, scratch_copy(self._network)
         if usage:
             take = partial(self._arguments, scratch_copy(self._module), usage)
             for name in dict.fromkeys([self._name, usage.receiver]):
-                if name is not None and (call := take(name, batch)) and self._passes_on(call, name):
+                if (
+                    name is not None
+                    and (call := take(name, batch))
+                    and _passes_on(network, call, relative_name(name, self._name))
+                ):
                     return partial(take, name), call
-        guesses = list(_calls_in(batch, self._network))
-        if call := next(filter(self._runs, guesses), None):
-            if _answers_by_image(call, self._network):
+        guesses = list(_calls_in(batch, network))
+        if call := next(filter(partial(_runs, network), guesses), None):
+            if _answers_by_image(call, network):
                 return lambda one: _as_list(as_call(copied(one), call)), rows_of(_as_list(call), slice(1))
             return copied, call
         if usage and usage.receiver is not None:
@@ -137,21 +143,23 @@ class Feed:
         with replaced(module, forward=module.__call__):  # `self.forward(x)` would pass by the hook that looks
             return arguments_of(stand_in, name, step)
 
-    def _passes_on(self, call: Example, name: str) -> bool:
-        """Whether the network's forward takes the call, and hands it to the submodule `name` as it is."""
-        if name == self._name:
-            return self._runs(call)
-        seen = arguments_of(self._network, name.removeprefix(self._name).removeprefix("."), call)
-        ours, theirs = (list(tensors_in(one.inputs_for(self._network))) for one in (call, seen or Example()))
-        return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs)) and self._runs(call)
 
-    def _runs(self, call: Example) -> bool:
-        """Two samples are far cheaper than the batch, unless the network insists on its size."""
-        for trial in (rows_of(call, slice(2)), call):
-            with suppress(Exception):  # a forward that is given the wrong part of a batch can raise anything
-                trial.run(self._network)
-                return True
-        return False
+def _passes_on(network: nn.Module, call: Example, name: str | None) -> bool:
+    """Whether the network's forward takes the call, and hands it to its submodule `name` as it is."""
+    if not name:
+        return _runs(network, call)
+    seen = arguments_of(network, name, call) or Example()
+    ours, theirs = (list(tensors_in(one.inputs_for(network))) for one in (call, seen))
+    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs)) and _runs(network, call)
+
+
+def _runs(network: nn.Module, call: Example) -> bool:
+    """Two samples are far cheaper than the batch, unless the network insists on its size."""
+    for trial in (rows_of(call, slice(2)), call):
+        with suppress(Exception):  # a forward that is given the wrong part of a batch can raise anything
+            trial.run(network)
+            return True
+    return False
 
 
 def _answers_by_image(call: Example, network: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -134,6 +135,13 @@ class LoadedModel:
         name = next(name for name, module in named_modules(self.whole).items() if module is self.network)
         return Feed(self.whole, name, self.data, new_trainer(self.device, self.precision, max_epochs=-1))
 
+    def example_to_cut(self) -> Example:
+        """With what training shows of the model. A command that cuts nothing leaves the data closed, if it can."""
+        if not isinstance(self.whole, ImageClassifier | HubModel):
+            with suppress(FileNotFoundError):  # a cut that needs the data says so when it reads that
+                return self.feed.example(self.example) if self.has_loader("train_dataloader") else self.example
+        return self.example
+
     def batches(self, count: int | None, options: Mapping[str, Any]) -> Batches:
         """The training data as a cut with these options divides it, for judging a network by its task."""
         task, effort = options.get("task"), options.get("effort", "normal")
@@ -162,9 +170,8 @@ class LoadedModel:
             example = Example.of(torch.randn(shape))
         elif isinstance(self.whole, ImageClassifier):
             example = Example.of(torch.randn(1, *self.whole.image_shape))
-        is_known = example and isinstance(self.whole, ImageClassifier | HubModel)
-        if not is_known and self.has_loader("train_dataloader"):
-            example = self.feed.example(example)
+        if example is None and self.has_loader("train_dataloader"):
+            example = self.feed.example(None)
         example = mapped(
             example or Example.of(torch.randn(1, 3, 224, 224)),
             lambda tensor: tensor.to(memory_format=self.layout) if tensor.ndim == 4 else tensor,

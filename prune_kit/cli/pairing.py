@@ -41,7 +41,7 @@ def fit_to_data(
         _fit_folder(model, data["init_args"], new_head, needs_labels, known)
     if model["class_path"] != CLASSIFIER:
         return
-    source = instantiate(LightningDataModule, data.as_dict() if isinstance(data, Namespace) else data)
+    source = _built(data)
     classes, shape = (getattr(source, key, None) for key in ("num_classes", "image_shape"))
     for key, value in (("num_classes", classes or None), ("image_shape", shape)):
         if arguments.get(key) is None:
@@ -52,10 +52,14 @@ def fit_to_data(
         raise ValueError(f"The model has image_shape={arguments['image_shape']}, but the data has {shape}.")
 
 
+def _built(data: Spec | Namespace) -> Any:
+    return instantiate(LightningDataModule, data.as_dict() if isinstance(data, Namespace) else data)
+
+
 def _fit_to_hub_model(model: Any, data: Spec | Namespace) -> None:
-    arch, own = model["arch"], data.get("init_args")
     if not (is_text_file(data) or is_image_folder(data)):
         return
+    arch, own = model["arch"], data["init_args"]
     if (is_text := takes_text(arch)) != is_text_file(data):
         raise ValueError(
             f"{arch} needs {'a text file of one example a line' if is_text else 'a folder of images'} as --data."
@@ -66,9 +70,7 @@ def _fit_to_hub_model(model: Any, data: Spec | Namespace) -> None:
     own["classes"], own["preprocessing"] = [], own.get("preprocessing") or arch
     if own.get("image_size") is None and (shape := model.get("image_shape")):
         own["image_size"] = tuple(shape[-2:])
-    model["image_shape"] = instantiate(
-        LightningDataModule, data.as_dict() if isinstance(data, Namespace) else data
-    ).image_shape
+    model["image_shape"] = _built(data).image_shape
 
 
 def _fit_folder(

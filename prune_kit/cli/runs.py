@@ -15,6 +15,7 @@ from prune_kit.callbacks import PruningCallback
 from prune_kit.callbacks.length import time_limits
 from prune_kit.callbacks.refitting import have_learnt
 from prune_kit.cli.config import Parser, import_callables
+from prune_kit.cli.counting import PrintSamples
 from prune_kit.cli.origins import (
     CLASSIFIER,
     DEFAULTS,
@@ -87,6 +88,8 @@ class _Runs(LightningCLI):
         presets = [callback for callback in given if isinstance(callback, PruningCallback)]
         callbacks = [callback for callback in given if callback not in presets]
         outputs = self.save_config_kwargs["outputs"] = Outputs(self._args, config.as_dict())
+        if self._verb != "fit" or not config.pruning or config.pruning.verbose:
+            callbacks.append(PrintSamples())
         if self._verb == "fit":
             length = self._default_length(callbacks)
             is_demo = length == {"max_epochs": _DEFAULT_EPOCHS}

@@ -1,29 +1,26 @@
 """The metric that a command shows: the module's own from validation where the labels fit it, or else the task's."""
 
 import warnings
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor, nn
+from torch import nn
 from torchmetrics import Metric
 
+from prune_kit.cli.counting import SampleCounter, describe_samples
 from prune_kit.cli.feeding import new_trainer, spread_loaders
 from prune_kit.cli.loaded import LoadedModel
 from prune_kit.cli.origins import is_image_folder
 from prune_kit.compat.patching import wrapped
 from prune_kit.model.copying import scratch_copy
-from prune_kit.model.example import Example
 from prune_kit.model.naming import nearest
-from prune_kit.model.samples import is_image_list, samples_in
 from prune_kit.recipes.classifier import Scored, classes_scored
 from prune_kit.recipes.data import ImageData
-from prune_kit.tasks.drift import FEWEST_SAMPLES
 from prune_kit.tasks.inference import TaskOption
 from prune_kit.tasks.objective import Objective
 
@@ -32,11 +29,11 @@ class Score(NamedTuple):
     metric: str
     value: float
     samples: int
+    kind: str = "validation"
 
     @property
     def basis(self) -> str:
-        doubt = " That is too few samples to be sure." * (self.samples < FEWEST_SAMPLES)
-        return f"{self.metric} is from {self.samples} validation sample{'s' * (self.samples != 1)}.{doubt}"
+        return f"{self.metric} is from {describe_samples(self.samples, self.kind)}"
 
 
 class Validation:
@@ -84,7 +81,7 @@ class Validation:
 
     def score(self, network: nn.Module, metric: str | None, batches: int | None = None) -> Score:
         """`metric`, or the first that validation logs. A plain network logs its top-1 accuracy."""
-        loaded, counter = self._loaded, _SampleCounter()
+        loaded, counter = self._loaded, SampleCounter()
         whole, limit = loaded.whole_with(network), batches or self._batches
         module = whole if isinstance(whole, LightningModule) else Scored(whole)
         trainer = new_trainer(loaded.device, loaded.precision, limit_val_batches=limit, callbacks=[counter])
@@ -122,16 +119,3 @@ class Validation:
 
 class NothingLogged(ValueError):
     pass
-
-
-class _SampleCounter(Callback):
-    def __init__(self) -> None:
-        self.samples: Counter[int] = Counter()
-
-    def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else [batch]
-        inputs = [part for part in parts if isinstance(part, Tensor) or is_image_list(part)]
-        call = Example((batch,) if is_image_list(batch) or not inputs else tuple(inputs))
-        self.samples[dataloader_idx] += samples_in(call)

@@ -76,7 +76,7 @@ def search(
     loaded.note_if_untrained()
     found = prune_kit.search(
         loaded.network,
-        loaded.example,
+        loaded.example_to_cut(),
         loaded.feed.calls(calibration_batches),
         evaluate=evaluate if metric else None,
         max_drop=max_drop,

@@ -69,7 +69,7 @@ def sensitivity(
         plot = _checked_output(files, plot, ".png", ".svg", ".pdf")
     validation = Validation(loaded, val_batches, options["task"])
     if baseline := validation.first_score(metric):
-        score, basis = partial(validation.score, metric=baseline.metric), baseline.basis
+        score = partial(validation.score, metric=baseline.metric)
     elif metric or not loaded.has_loader("train_dataloader"):
         need = "--metric can't be used" if metric else "sensitivity needs --data, or a run's config as the model"
         raise ValueError(f"{need}, since {validation.obstacle}.")
@@ -77,7 +77,6 @@ def sensitivity(
         batches = loaded.batches(val_batches, options)
         score = partial(_task_score, Judge(batches, batches.held_out + batches.fitted))  # nothing is fitted here
         baseline = score(loaded.network)
-        basis = baseline.basis.replace(" validation", "", 1)
     trials = MaskedGroups(loaded.network, loaded.example, fractions, **options)
     groups: dict[str, dict[str, Any]] = {}
     for name, removed, masked in tqdm(trials, desc="Sensitivity", unit="model"):
@@ -86,7 +85,7 @@ def sensitivity(
         group["values"].append(score(masked).value)
     result = {"metric": baseline.metric, "baseline": baseline.value, "samples": baseline.samples}
     result |= {"fractions": fractions, "groups": list(groups.values())}
-    print(dumps(result, indent=2) if json else f"{format_sensitivity(result)}\n{basis}")
+    print(dumps(result, indent=2) if json else f"{format_sensitivity(result)}\n{baseline.basis}")
     if plot is not None:
         with files.writing(plot) as path, atomic_write(path) as temporary:
             sensitivity_figure(result).savefig(temporary, dpi=150)
@@ -99,7 +98,8 @@ def _task_score(judge: Judge, network: nn.Module) -> Score:
         drift = judge.drift(scratch_copy(network).float())
     if drift is None:
         raise ValueError("This model's outputs can't be compared with the dense model's, so it needs validation data.")
-    return Score(" or ".join(dict.fromkeys(one.metric for one in drift.outputs)), drift.worst.value, drift.samples)
+    name = " or ".join(dict.fromkeys(one.metric for one in drift.outputs))
+    return Score(name, drift.worst.value, drift.samples, "training")
 
 
 def prune(
@@ -134,7 +134,7 @@ def prune(
         warnings.warn(f"{metric} is not shown, since {validation.obstacle}.", stacklevel=1)
     calibrated = calibration_batches != 0 and loaded.has_loader("train_dataloader")
     calls = loaded.feed.calls(calibration_batches) if calibrated else None
-    engine = pruned_copy(loaded.network, loaded.example, calls, **options)
+    engine = pruned_copy(loaded.network, loaded.example_to_cut(), calls, **options)
     small, cut = engine.model, describe_cut(engine.summary(), trains_on=False)
     if engine.was_interrupted:  # worth keeping, but it must not pass for the finished model
         save_with_origin(loaded.whole_with(small), loaded.specs, output := unused_name(output, "interrupted"))

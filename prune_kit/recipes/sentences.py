@@ -32,7 +32,7 @@ def pooling_files(name: str) -> dict[str, Any]:
 def pooling_of(name: str) -> Pooling | None:
     """None where the files don't name one that is known here. Such a model is judged by each token's vector."""
     files = pooling_files(name)
-    config = next((contents for file, contents in files.items() if file.endswith("/config.json")), {})
+    config: Any = next((contents for file, contents in files.items() if file.endswith("/config.json")), {})
     modes = [key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on]
     mode = _MODES.get(str(config.get("pooling_mode") or "+".join(modes)))
     return Pooling(mode, any(step["type"].endswith("Normalize") for step in files["modules.json"])) if mode else None

@@ -90,9 +90,10 @@ class _Samples:
     def rows(self, place: int, label: str) -> Iterator[str]:
         call, tasks = self.calls[place], self._objective.tasks
         for task in tasks:
-            pair = [self._view(task, call, model) for model in self._models]
-            cells = views.pair(*pair, _image_in(call))
-            if pair[0].vector is not None:
+            dense, pruned = (self._view(task, call, model) for model in self._models)
+            if dense.vector is None:
+                cells = [views.cell(view, _image_in(call), dense) for view in (dense, pruned)]
+            else:
                 cells = [self._nearest(task, model, place) for model in self._models]
             heading = label + f": {task.output}" * (len(tasks) > 1)
             yield f'<tr><th colspan="3">{escape(heading)}</th></tr>'

@@ -18,10 +18,6 @@ _SIDE = 320
 _MASK_OPACITY = 0.6
 
 
-def pair(dense: View, pruned: View, image: Tensor | None) -> list[str]:
-    return [cell(dense, image), cell(pruned, image, dense)]
-
-
 def cell(view: View, image: Tensor | None = None, dense: View | None = None) -> str:
     """Masks and boxes lie over `image`. A picture takes the scale of the `dense` one, and tokens show what differs."""
     parts = []

@@ -196,3 +196,20 @@ def always_first(outputs=4, channels=4):
 
 def distance(pruned, dense):
     return (pruned - dense).square().mean()
+
+
+class Distilled(Module):
+    """Training also runs a teacher, and a second head that the forward lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher, self.second = network().requires_grad_(False), nn.Conv2d(32, 4, 1)
+
+    def training_step(self, batch):
+        logits, second = self(batch[0]), self.second(self.net[:3](batch[0])).mean((2, 3))
+        return F.mse_loss(logits, self.teacher(batch[0])) + F.cross_entropy(second, batch[1])
+
+
+class Missing(Data):
+    def setup(self, stage):
+        raise FileNotFoundError("The scans are on another machine.")

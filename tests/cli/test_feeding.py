@@ -91,3 +91,17 @@ def test_an_interrupted_recovery_is_kept_beside_earlier_results(command, monkeyp
     assert [path.read_text() for path in earlier] == ["earlier"] * 2
     small = prune_kit.load(project.Module(), "small-interrupted-2.pt")
     assert macs(small, 1, 4, 6, 6) <= macs(project.Module(), 1, 4, 6, 6) / 2
+
+
+def test_what_only_training_runs_still_trains_and_a_teacher_stays_whole(command):
+    command(f"prune {PROJECT}Distilled --data {PROJECT}Data --keep_macs 0.3 --recover 0")
+    small = prune_kit.load(project.Distilled(), "pruned.pt")
+    assert small.training_step(project.samples()).isfinite() and small.net[0].out_channels < 32
+    assert macs(small.teacher, 1, 4, 6, 6) == macs(project.network(), 1, 4, 6, 6)
+
+
+def test_a_command_that_needs_no_data_works_without_it(command):
+    model = f"{PROJECT}Module --data {PROJECT}Missing --input_shape [1,4,6,6]"
+    assert "Group" in command(f"inspect {model}")
+    assert "Wrote" in command(f"prune {model} --keep_macs 0.5 --calibration_batches 0 --val_batches 0")
+    assert "another machine" in command(f"prune {model} --keep_macs 0.5 --val_batches 0", fails=True)

@@ -145,7 +145,7 @@ class ListsBoxes(nn.Module):
 
 def test_a_detector_gets_a_folders_photos_as_a_list(command):
     write_photos(Path("photos"))
-    assert "mAP of" in command(f"prune {__name__}.ListsBoxes {PHOTOS} --data.image_size 16 {CUT}")
+    assert "mAP of" in command(f"prune {__name__}.ListsBoxes {PHOTOS} --input_shape [1,3,16,16] {CUT}")
     assert 'class="frame"' in Path("page.html").read_text("utf-8")
 
 

@@ -74,3 +74,9 @@ def test_a_network_that_is_no_classifier_is_judged_by_its_task(command, model, d
 def test_a_search_says_how_many_samples_its_metric_rests_on(command):
     options = "--speedups [2] --round_to 1 --recover 0 --runtime tests.cli.test_verbs.seconds_by_macs --val_batches 3"
     assert "on 48 held-out samples" in command(f"search {PROJECT}Module --data {PROJECT}Data {options}")
+
+
+def test_the_training_commands_say_how_many_samples_their_metrics_rest_on(command):
+    run = f"--model {PROJECT}Module --data {PROJECT}Data --trainer.logger false --trainer.devices 1"
+    assert "from 64 validation samples.\n" in command(f"fit {run} --trainer.max_epochs 2 --pruning.keep_macs 1")
+    assert "from 16 validation samples. That is too few" in command(f"validate {run} --trainer.limit_val_batches 1")

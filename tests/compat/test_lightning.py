@@ -5,6 +5,7 @@ import inspect
 
 import pytest
 import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
@@ -100,3 +101,13 @@ def test_patches_end_with_the_run_and_a_later_weights_only_checkpoint_holds_the_
     assert patched() == before
     trainer.save_checkpoint(tmp_path / "a.ckpt", weights_only=True)
     assert share_of_macs(prune_kit.load(Network(), tmp_path / "a.ckpt")) <= 0.5
+
+
+def test_attach_lets_the_strategy_run_the_datas_transfer_hooks():
+    class Doubled(LightningDataModule):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return 2 * batch
+
+    trainer, module = Trainer(accelerator="cpu", logger=False), LightningModule()
+    lightning.attach(trainer, module, Doubled())
+    assert trainer.strategy.batch_to_device(torch.ones(())) == 2
