@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from torch import nn
+from tqdm.auto import tqdm
 
 from prune_kit.calibration.batches import Batches, blaming_the_batch
 from prune_kit.calibration.budget import REPORT
@@ -29,7 +30,7 @@ class Judge:
         self._room = batches.budget.output_bytes // 2
 
     def _readings(self, model: nn.Module) -> Iterator[tuple[Example, Reading, Reading]]:
-        for index, call in enumerate(self._calls):
+        for index, call in enumerate(tqdm(self._calls, "Judging", unit="batch", leave=False, delay=2, disable=None)):
             if (wanted := self._wanted.get(index)) is None:
                 with blaming_the_batch():
                     wanted = self._objective.observed(call).run(self._batches.reference)

@@ -27,7 +27,8 @@ class Classification(Logits):
     def reason_for(cls, evidence: Evidence) -> str | None:
         if sum(size > 1 for size in evidence.first.shape[1:]) > 1 or evidence.first.shape[2:].numel() > 1:
             return None
-        return reason_for_logits(evidence, is_head=evidence.follows_pooling)
+        sums_up_positions = any(len(value.shape) > 2 or not value.is_float for value in evidence.tape.inputs)
+        return reason_for_logits(evidence, is_head=evidence.is_from_layer and sums_up_positions)
 
     def loss(self, ours: Tensor, wanted: Tensor) -> Tensor:
         divergence = super().loss(ours / TEMPERATURE, wanted / TEMPERATURE)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from prune_kit.graph.layer_rules import WEIGHTED_OPS
 from prune_kit.graph.picks import picks_rows
-from prune_kit.graph.tape import OpCall, Tape, Value
+from prune_kit.graph.tape import SUMS, OpCall, Tape, Value
 from prune_kit.tasks.answer import Answer
 
 _LAYERS = {*WEIGHTED_OPS, "matmul", "mm", "addmm", "einsum"}
@@ -80,17 +80,15 @@ class Evidence:
 
     @property
     def is_from_layer(self) -> bool:
-        return bool(self.chain) and is_layer(self.chain[-1])
+        """Whether it is a layer's result, or the sum of several layers' results."""
+        is_sum = self.maker in SUMS and len(self.chain[-1].reads) == 2
+        chains = [self._chain_from(value) for value in self.chain[-1].reads] if is_sum else [self.chain]
+        return all(chain and is_layer(chain[-1]) for chain in chains)
 
     @property
-    def follows_pooling(self) -> bool:
-        """Whether the last layer reads a pooling over positions or a class token, or is itself pooled."""
-        before = self._chain_from(next(iter(self.chain[-1].reads), None)) if self.is_from_layer else []
-        return any(
-            step.reads and len(step.reads[0].shape) > 2 and step.outputs[0].shape.numel() < step.reads[0].shape.numel()
-            for step in (*self.chain, *before)
-            if step.name.startswith((*POOLINGS, "getitem"))
-        )
+    def is_from_rectified_layer(self) -> bool:
+        before = self._chain_from(next(iter(self.chain[-1].reads), None)) if self.maker == "relu" else []
+        return bool(before) and is_layer(before[-1])
 
     @property
     def channel_axis(self) -> int:

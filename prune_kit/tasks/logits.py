@@ -50,7 +50,12 @@ def reason_for_logits(evidence: Evidence, *, is_head: bool) -> str | None:
         return f"it is called {evidence.key}"
     if not rows.numel() or not (rows > RULED_OUT).all():
         return "some of its values are ruled out, as classes are" if rows.numel() and evidence.is_from_layer else None
-    if _has_winners(rows, is_signed=evidence.is_from_layer) or (evidence.is_from_layer and _is_multi_label(rows)):
+    is_signed = evidence.is_from_layer
+    # Some classifiers rectify their logits before they pool them.
+    may_be_logits = is_signed or (
+        evidence.is_from_rectified_layer and len(evidence.chain) > 1 and evidence.first.ndim == 2
+    )
+    if may_be_logits and (_has_winners(rows, is_signed=is_signed) or _is_multi_label(rows)):
         return "its values look like logits"
     # Values that hardly follow the input, as an untrained model's, say nothing either way.
     says_nothing = rows.var(0, correction=0).mean() < 0.25 * rows.var(correction=0) and rows.min() < 0
@@ -77,11 +82,12 @@ def _has_winners(rows: Tensor, *, is_signed: bool) -> bool:
     spread = centred.square().mean(1, keepdim=True).sqrt().clamp_min(1e-12)
     is_skewed = (centred / spread).pow(3).mean() > (0.15 if classes < 5 else 0.4)
     is_sure = rows.softmax(1).amax(1).median() > 0.5 + 0.5 / classes
+    if len(rows.argmax(1).unique()) == 1:  # one output in a larger unit wins too
+        return False
     if not is_signed:  # rectified features are skewed too
-        return bool(is_skewed and is_sure and rows.min() >= 0)
+        return bool(is_skewed and is_sure)
     is_balanced = classes * rows.mean(1).var(correction=0) < 0.4 * rows.var(0, correction=0).mean()
-    winner_varies = classes > 10 or len(rows.argmax(1).unique()) > 1
-    return bool(winner_varies and rows.min() < 0 and spread.mean() > 0.5 and (is_skewed or (is_balanced and is_sure)))
+    return bool(rows.min() < 0 and spread.mean() > 0.5 and (is_skewed or (is_balanced and is_sure)))
 
 
 def _is_multi_label(rows: Tensor) -> bool:

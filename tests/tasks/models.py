@@ -149,6 +149,14 @@ MODELS = {
     "text classifier": Case("classification", partial(bert, "BertForSequenceClassification"), sentences),
     "masks": Case("segmentation", lambda: body(conv(16, 6)), pictures),
     "masks by key": Case("segmentation", lambda: Net(lambda net, x: {"out": net.a(x)}, a=body(conv(16, 2))), pictures),
+    "masks from a sum": Case(
+        "segmentation",
+        lambda: Net(lambda net, x: {"out": net.a(x) + net.b(x)}, a=body(conv(16, 2)), b=conv(3, 2)),
+        pictures,
+    ),
+    "depth": Case(
+        "regression", lambda: Net(lambda net, x: (1e3 * net.a(x)).relu()[:, 0], a=body(conv(16, 1))), pictures
+    ),
     "language model": Case("tokens", gpt, sentences),
     "tagger": Case("tokens", partial(bert, "BertForTokenClassification", num_labels=4), sentences),
     "unit vectors": Case("embedding", lambda: Net(lambda net, x: F.normalize(net.a(x)), a=mlp(32)), features),
