@@ -47,18 +47,20 @@ class Case:
     simpler: Sequence[Any] = ()
     samples: int | None = None  # to calibrate on, if not all
     device: str = field(default_factory=lambda: "cuda" if torch.cuda.is_available() else "cpu")
+    settings: Options = field(default_factory=dict)  # for the subject, such as its batch size
 
     @property
     def is_graphed(self) -> bool:
         """Such a case is cut, timed and scored as it would be served: in bfloat16, and timed as a CUDA graph."""
-        return any(options.get("runtime") == "cuda_graph" for options in self.cuts)
+        return any(options.get("runtime") in ("cuda_graph", "compile") for options in self.cuts)
 
     def load(self) -> Subject:
         if self.device == "cpu":
             torch.set_num_threads(min(CPU_THREADS, torch.get_num_threads()))
         torch.manual_seed(0)
         dtype = torch.bfloat16 if self.is_graphed else torch.float32
-        return subjects.load(self.subject, data_folder(), self.device, dtype=dtype, held_out=split() == "validation")
+        held_out = split() == "validation"
+        return subjects.load(self.subject, data_folder(), self.device, dtype=dtype, held_out=held_out, **self.settings)
 
 
 def split() -> str:

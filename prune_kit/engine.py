@@ -31,7 +31,7 @@ from prune_kit.model.live import LiveTensors
 from prune_kit.model.naming import is_within, named_tensors, tensor_slots
 from prune_kit.model.rollback import Rollback
 from prune_kit.ops.masking import apply_masks_
-from prune_kit.options import TARGETS, WIDTHS, Options, check_number
+from prune_kit.options import DIMENSIONS, TARGETS, WIDTHS, Options, check_number
 from prune_kit.planning.advice import drift_warning
 from prune_kit.planning.analysis import Analysis
 from prune_kit.planning.channels import ChannelPruning
@@ -305,15 +305,16 @@ class Engine:
             raise ValueError(
                 f"The state was saved with granularity={saved['granularity']!r}, not {now['granularity']!r}."
             )
-        if (
-            before := [name for name in saved.get("dimensions", ()) if name not in WIDTHS]
-        ) != self.options.calibrated_dimensions:
+        before = [name for name in saved.get("dimensions", ()) if name not in WIDTHS]
+        # The "all" of an earlier release had fewer dimensions.
+        was_all = state["format_version"] < FORMAT_VERSION and self.options.dimensions == DIMENSIONS
+        if before != self.options.calibrated_dimensions and not (was_all and before):
             raise ValueError(
                 f"The state was saved with dimensions={saved.get('dimensions', list(WIDTHS))}, so use those again."
             )
         if before and state["progress"] and any(saved[name] != now[name] for name in TARGETS):
             raise ValueError(f"The saved run has planned its {' and '.join(before)}, so its target can't change.")
-        if self.applied.edits and self.applied.state_dict() != state.get("applied"):
+        if self.applied.edits and self.applied != Plan.from_state(state.get("applied") or {"groups": {}}):
             raise ValueError("The model has been resized, and this state has another size. Load it with a fresh model.")
         if differing := [
             name for name in self._shapes | state["shapes"] if self._shapes.get(name) != state["shapes"].get(name)
@@ -328,7 +329,7 @@ class Engine:
         progress = self.options.progress_after(saved, state["progress"])
         if state["shrunk"] and progress < 1:
             raise ValueError("The saved model had already shrunk in place, so its target can't change. Prune it anew.")
-        self.strategy.load_state_dict(state["masks"])
+        self.strategy.load_state_dict(state["masks"] | {"applied": state.get("applied")})
         if saved["speedup"] != now["speedup"]:
             self.strategy.forget_target()
         self.progress, self._events, self._seed = progress, state["events"], state["seed"]

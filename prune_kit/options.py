@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.calibration.budget import EFFORTS
+from prune_kit.dimensions import KINDS, Dimension
 from prune_kit.importance.criteria import CRITERIA, criterion_for
 from prune_kit.model.naming import Pattern, nearest
 from prune_kit.runtimes.runtime import Runtime, RuntimeOption
@@ -20,8 +21,8 @@ from prune_kit.tasks.inference import TaskOption, check_task
 
 TARGETS = ("keep_macs", "keep_params", "speedup", "sparsity")
 GRANULARITIES = ("channel", "kernel", "weight", "2:4")
-DIMENSIONS = ("channels", "heads", "blocks", "resolution")
-WIDTHS = DIMENSIONS[:2]  # the default, which keeps every module and state_dict key
+WIDTHS = ("channels", "heads")  # the default, which keeps every module and state_dict key
+DIMENSIONS = (*WIDTHS, *sorted({kind.option for kind in KINDS}))
 YAML_2_4 = 2 * 60 + 4  # YAML 1.1 reads an unquoted 2:4 as minutes and seconds
 
 
@@ -76,8 +77,8 @@ class Options:
             raise ValueError(f"dimensions needs granularity='channel', not {self.granularity!r}.")
         if self.recover is not None:
             check_count("recover", self.recover, 0)
-        if self.sparsity and not self.cuts_widths and "blocks" not in self.dimensions:
-            raise ValueError("A smaller image removes no channel, so give keep_macs or speedup instead of sparsity.")
+        if self.sparsity and not self.cuts_widths and not any(kind.removes_weights for kind in self._kinds):
+            raise ValueError("A lower resolution removes no channel, so give keep_macs or speedup instead of sparsity.")
         check_count("min_channels", self.min_channels)
         if self.round_to is not None:
             check_count("round_to", self.round_to)
@@ -121,6 +122,15 @@ class Options:
     def calibrated_dimensions(self) -> list[str]:
         """Those asked for that can be chosen only by their effect on real data."""
         return [name for name in self.dimensions if name not in WIDTHS]
+
+    @property
+    def live_dimensions(self) -> list[str]:
+        """Those asked for that change the live model before any shrink."""
+        return sorted(kind.option for kind in self._kinds if kind.is_live)
+
+    @property
+    def _kinds(self) -> list[type[Dimension]]:
+        return [kind for kind in KINDS if kind.option in self.dimensions]
 
     @property
     def fraction_kept(self) -> float:

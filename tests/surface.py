@@ -38,7 +38,7 @@ CALLS = {
 # The values that an option may take by name, with the other options that they need.
 VALUES = {
     "granularity": ("channel kernel weight 2:4", {"sparsity": 0.5}),
-    "dimensions": ("all channels heads blocks resolution", {"keep_macs": 0.5}),
+    "dimensions": ("all channels heads blocks resolution upsampling", {"keep_macs": 0.5}),
     "criterion": ("l1 second_order l2 lamp taylor bn_scale fpgm random", {"keep_macs": 0.5, "calibration_batches": 1}),
     "scope": ("layer global", {"keep_macs": 0.5}),
     "runtime": ("eager cuda_graph compile onnxruntime", {"speedup": 1.5}),

@@ -51,7 +51,7 @@ class PruningCallback(Callback):
         min_channels: The least that any layer keeps.
         max_sparsity: The most that a layer may lose, for all layers or by glob.
         runtime: How speedup is timed: eager, cuda_graph, compile, onnxruntime, a function or a Runtime.
-        dimensions: What may be cut: all, or a list out of channels, heads, blocks and resolution.
+        dimensions: What may be cut: all, or a list out of channels, heads, blocks, resolution and upsampling.
         recover: Steps of label-free distillation after each refit. By default none: training follows.
         task: What the outputs mean: classification, segmentation, detection, tokens, embedding or regression.
             Also a dict of those by output name, or a loss function. By default it is inferred.

@@ -11,15 +11,12 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from prune_kit.callbacks.averages import Average, find_averages
-from prune_kit.compat.pytorch import own_children, pre_hooks
-from prune_kit.compat.timm import set_number
+from prune_kit.compat.pytorch import own_children
 from prune_kit.model.copying import device_of, plain_copy
 from prune_kit.model.naming import named_modules, named_tensors, plain_name
 from prune_kit.storage.pretrained.saving import take_over_saving
-from prune_kit.surgery.edits import DENSE_ATTRIBUTES, FirstToken, Resize, SetAttribute
-from prune_kit.surgery.modules import Removed, ResizeInput, keep_first_token
+from prune_kit.surgery.modules import Removed
 from prune_kit.surgery.plan import Plan
-from prune_kit.surgery.tensors import laid_out_like, replace_tensors
 
 State = Mapping[str, Any] | None  # the engine's
 
@@ -38,7 +35,7 @@ def replay(plan: Plan, averages: Sequence[Average]) -> None:
 
 def recompile_if_hooked(plan: Plan) -> None:
     """Compiled code doesn't notice that a hook has come or gone."""
-    if any(isinstance(edit, Resize | FirstToken) for edit in plan.edits):
+    if any(edit.is_hook for edit in plan.module_edits):
         torch.compiler.reset()
 
 
@@ -102,30 +99,19 @@ class Resizer:
         for name in plan.removed:
             if name not in self._modules:
                 raise ValueError(f"{name} was removed before this run. Resume with a freshly built module.")
-            if (own := part.own_name(name)) is not None:
-                original = self._modules[name] if live else plain_copy(self._modules[name])
-                _put(model, own, original.to(device_of(model)))
-        tensors, modules = part.counterparts(list(plan.tensor_edits)), named_modules(model)
-        wider, groups = {}, {}
-        for name, tensor in tensors.items():
-            values = self._buffers.get(name, tensor).detach().to(tensor, copy=True)
-            for axis, size in enumerate(state["shapes"][name]):
+        removed = {part.own_name(name): self._modules[name] for name in plan.removed}
+
+        def original(name: str) -> nn.Module:
+            return (removed[name] if live else plain_copy(removed[name])).to(device_of(model))
+
+        def widened(own: str, tensor: Tensor) -> Tensor:
+            values = self._buffers.get(names[own], tensor).detach().to(tensor, copy=True)
+            for axis, size in enumerate(state["shapes"][names[own]]):
                 values = values.index_select(axis, torch.arange(size, device=values.device) % values.shape[axis])
-            wider[str(part.own_name(name))] = laid_out_like(tensor, values)
-        for name in plan.groups:
-            if (weight := f"{name}.weight".lstrip(".")) in tensors:
-                own = str(part.own_name(name))
-                groups[own] = vars(modules[own])["groups"] * state["shapes"][weight][0] // len(tensors[weight])
-        replace_tensors(model, wider, groups)
-        for edit in plan.renamed(part.own_name).edits:
-            if isinstance(edit, SetAttribute):
-                if edit.attribute in (dense := vars(modules[edit.name]).get(DENSE_ATTRIBUTES, {})):
-                    set_number(modules[edit.name], edit.attribute, dense.pop(edit.attribute))
-            elif isinstance(edit, Resize | FirstToken):
-                hooks = pre_hooks(modules[edit.name])
-                for key, hook in list(hooks.items()):
-                    if isinstance(hook, ResizeInput) if isinstance(edit, Resize) else hook is keep_first_token:
-                        del hooks[key]
+            return values
+
+        names = {part.own_name(name): name for name in plan.tensor_edits}
+        plan.renamed(part.own_name).undo(model, widened, original)
 
 
 def _put(model: nn.Module, name: str, module: nn.Module) -> None:

@@ -70,6 +70,7 @@ class Run:
         options = dataclasses.replace(settings.options, recover=settings.options.recover or 0)  # training recovers
         with alone_unless_sharded(module):
             engine = Engine(find_network(module, settings.network), example, options)
+        engine.strategy.trains_on = True
         if state:
             engine.load_state_dict(state)
         engine.follow(find_network(self.module, settings.network))
@@ -145,7 +146,7 @@ class Run:
             progress = settings.ramp.progress(trainer, self.record, batch_index, refits=refits, waits=waits)
             progress = 1.0 if waits and self.record.has_converged else progress
             monitors.forget_scores(trainer, stopping_too=not waits or progress > 0)
-            is_held = (refits and batch is None) or (too_early and "resolution" in settings.options.dimensions)
+            is_held = (refits and batch is None) or (too_early and settings.options.live_dimensions)
             if progress > engine.progress and engine.can_score() and not is_held:
                 self._prune(progress, batch)
         if settings.shrink_at_target and settings.cuts and engine.progress == 1 and not (engine.shrunk or too_early):

@@ -76,7 +76,7 @@ class Settings:
         """The option that changes the live model's shapes."""
         if self.shrink_at_target:
             return "shrink_at_target"
-        return "The dimension 'resolution'" if "resolution" in self.options.dimensions else None
+        return next((f"The dimension {name!r}" for name in self.options.live_dimensions), None)
 
     @property
     def method_is_open(self) -> bool:

@@ -147,6 +147,10 @@ def steady_cudnn_tf32(allowed: bool) -> AbstractContextManager[Any]:
     return replaced(torch._C, _get_cudnn_allow_tf32=lambda: allowed, _set_cudnn_allow_tf32=lambda _: None)
 
 
+def in_backward() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
 def is_transformed() -> bool:
     """Whether this runs inside `vmap`, `jvp` or the like, where a tensor has no memory of its own to hand a kernel."""
     return torch._C._are_functorch_transforms_active()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import BuiltinMethodType, MethodWrapperType
 from typing import Any, TypeVar
 
@@ -56,7 +57,7 @@ def _uncompile(module: nn.Module, memo: dict[int, Any]) -> None:
     for name, value in list(vars(module).items()):
         if (original := uncompiled_function(value)) is None:
             continue
-        if hasattr(type(module), name):
+        if hasattr(type(module), name) and not isinstance(original, partial):  # a wrapped forward must stay
             delattr(module, name)
         else:
             setattr(module, name, copy.deepcopy(original, memo))

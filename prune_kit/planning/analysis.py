@@ -8,18 +8,14 @@ from functools import cached_property
 
 from torch import nn
 
-from prune_kit.graph.groups import Protected
+from prune_kit.dimensions.dimension import Dimension, Specimen
 from prune_kit.graph.tape import Tape
 from prune_kit.graph.tracer import trace
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example
 from prune_kit.model.naming import Pattern, tensors_matching
 from prune_kit.model.samples import rows_of
-from prune_kit.planning.blocks import Branch, find_branches
 from prune_kit.planning.channel_analysis import ChannelAnalysis, analyse
-from prune_kit.planning.resolution import Size, find_sizes
-from prune_kit.planning.tokens import find_first_token_modules
-from prune_kit.surgery.plan import Plan
 
 
 class Analysis:
@@ -31,6 +27,7 @@ class Analysis:
     def __init__(self, model: nn.Module, example: Example, ignore: Sequence[Pattern] = ()) -> None:
         self.model, self.example = model, example
         self.ignored = {name for pattern in ignore for name in tensors_matching(model, pattern, "ignore")}
+        self._found: dict[type[Dimension], Dimension] = {}
 
     def limits(self, by_pattern: Mapping[Pattern, float]) -> dict[str, float]:
         """`max_sparsity` by tensor. A later pattern overrides an earlier one."""
@@ -56,14 +53,7 @@ class Analysis:
     def _tape(self) -> Tape:
         return Tape(scratch_copy(self.model), self.small_example)
 
-    @cached_property
-    def blocks(self) -> tuple[list[Branch], list[Protected]]:
-        return find_branches(self.model, self.small_example, self._tape, self.ignored)
-
-    @cached_property
-    def first_token_modules(self) -> list[str]:
-        return find_first_token_modules(self.model, self.small_example, self._tape, self.ignored)
-
-    @cached_property
-    def resolution(self) -> tuple[dict[Size, Plan], str | None]:
-        return find_sizes(self.model, self.small_example, self._tape)
+    def dimension(self, kind: type[Dimension], limits: Mapping[str, float]) -> Dimension:
+        if kind not in self._found:
+            self._found[kind] = kind(Specimen(self.model, self.small_example, self._tape, self.ignored, limits))
+        return self._found[kind]

@@ -5,63 +5,70 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import nn
 
+from prune_kit.dimensions import KINDS
+from prune_kit.dimensions.dimension import Dimension, Level
 from prune_kit.graph.groups import Protected
 from prune_kit.graph.tracer import trace
-from prune_kit.model.copying import scratch_copy
+from prune_kit.model.copying import device_of, scratch_copy
 from prune_kit.model.layers import find_layers
-from prune_kit.model.naming import is_within
+from prune_kit.model.naming import is_within, named_tensors
 from prune_kit.options import TARGETS, Options
 from prune_kit.planning.analysis import Analysis
-from prune_kit.planning.blocks import Branch, removal
 from prune_kit.planning.channels import ChannelPruning
 from prune_kit.planning.costs import Cost, LinearCost, TensorCost, channel_count, mac_cost, parameter_counts
-from prune_kit.planning.resolution import Size
-from prune_kit.planning.tokens import first_token
-from prune_kit.surgery.edits import Resize
+from prune_kit.recovery.repair import Cut
+from prune_kit.surgery.equivalence import ShrinkError, plan_fault
+from prune_kit.surgery.masks import ChannelMasks
 from prune_kit.surgery.plan import Plan
+from prune_kit.surgery.slicing import slicing
 
 
 class Choice(NamedTuple):
-    """An image size, the branches that go, by their index, and the units that each group keeps. None is no change.
+    """The level of each dimension that is cut, by its key, and the units that each group keeps. None is all."""
 
-    With `first_token`, the last layers skip the tokens that no output reads.
-    """
-
-    size: Size | None = None
-    branches: tuple[int, ...] = ()
+    levels: frozenset[tuple[str, Level]] = frozenset()
     kept: tuple[int, ...] | None = None
-    first_token: bool = False
+
+    def level(self, dimension: Dimension) -> Level:
+        return dict(self.levels).get(dimension.key)
+
+    def at(self, dimension: Dimension, level: Level) -> Choice:
+        levels = dict(self.levels) | {dimension.key: level}
+        return self._replace(levels=frozenset(pair for pair in levels.items() if pair[1] is not None))
 
 
 class Dimensions:
-    """All that `options` allow to be cut. `widths` is None where no channel or head can go."""
+    """All that `options` allow to be cut, and the one place where a choice becomes edits and masks.
+
+    `asked` has each dimension that was looked for, and `offered` those that have a level. `widths` is None where no
+    channel or head can go.
+    """
 
     def __init__(self, analysis: Analysis, options: Options, limits: Mapping[str, float]) -> None:
         self.analysis, self.options = analysis, options
         self.protected: list[Protected] = []
-        self.branches: list[Branch] = []
-        self.sizes: dict[Size, Plan] = {}
-        self.first_token_modules: list[str] = []
-        is_moot = (target := options.target[0]) in ("keep_params", "sparsity")  # to work on fewer positions
-        if "blocks" in options.dimensions:
-            found, whole = analysis.blocks
-            # A layer that may lose only part of itself must stay.
-            self.branches = [one for one in found if all(limits.get(name, 1) == 1 for name in one.tensors)]
-            self.protected += whole
-            if not found and not whole:
-                self.protected.append(Protected("blocks", (), 0, "the model adds no branch to that branch's own input"))
-            if len(options.dimensions) > 1 and not is_moot:  # asked for alone, blocks go whole
-                self.first_token_modules = analysis.first_token_modules
-        if "resolution" in options.dimensions:
-            self.sizes, why = ({}, f"a smaller image does nothing for {target}") if is_moot else analysis.resolution
-            self.protected += [Protected("resolution", (), 0, why)] if why else []
+        self.asked: list[Dimension] = []
+        counts_weights = (target := options.target[0]) in ("keep_params", "sparsity")
+        for kind in KINDS:
+            # A dimension that is asked for alone is cut alone.
+            if kind.option not in options.dimensions or (kind.is_free and len(options.dimensions) == 1):
+                continue
+            if kind.removes_weights or not counts_weights:
+                self.asked.append(analysis.dimension(kind, limits))
+                self.protected += self.asked[-1].protected
+            elif not kind.is_free:
+                self.protected.append(Protected(kind.option, (), 0, f"it does nothing for {target}"))
+        self.offered = [one for one in self.asked if one.deepest is not None]
         self.widths = self._widths(limits) if options.cuts_widths else None
         self.protected_widths = analysis.channels.protected if options.cuts_widths else []
-        if not (self.widths or self.branches or self.sizes):
+        if not self.widths and all(one.is_free for one in self.offered):
             whole = self.protected + self.protected_widths
             reasons = "".join(f"\n  {entry.name}: {entry.reason}" for entry in whole[:8])
             raise ValueError(f"The model has nothing to prune among {', '.join(options.dimensions)}.{reasons}")
@@ -78,25 +85,64 @@ class Dimensions:
                 return ChannelPruning(self.analysis, options, limits)
         return None
 
-    @property
-    def image(self) -> Size:
-        """The size that the model is called with."""
-        return next(edit.before for edit in next(iter(self.sizes.values())).edits if isinstance(edit, Resize))
+    def chosen(self, choice: Choice) -> list[tuple[Dimension, Level]]:
+        return [(one, level) for one in self.offered if (level := choice.level(one)) is not None]
 
-    def resizing(self, choice: Choice) -> Plan:
-        return self.sizes[choice.size] if choice.size else Plan()
+    def live(self, choice: Choice) -> Plan:
+        """The edits that no mask can stand for."""
+        return sum((one.plan(level) for one, level in self.chosen(choice) if one.is_live), Plan())
 
     def removal(self, choice: Choice) -> Plan:
-        return removal(self.branches[index] for index in choice.branches)
+        """The edits that take away what `zeroed` has masked."""
+        return sum((one.plan(level) for one, level in self.chosen(choice) if one.zeroed(level)), Plan())
 
     def skipping(self, choice: Choice) -> Plan:
-        """All the work that the choice leaves out: its branches, and the tokens that nothing reads."""
-        removed = self.removal(choice)
-        names = [name for name in self.first_token_modules if not is_within(name, removed.removed)]
-        return removed + first_token(names if choice.first_token else ())
+        """The edits that wait for the shrink, since they change no output of the masked model."""
+        plan = Plan()
+        for one, level in self.chosen(choice):
+            if not one.is_live:
+                plan += one.plan(level).outside(plan.removed)
+        return plan
 
     def structure(self, choice: Choice) -> Plan:
-        return self.resizing(choice) + self.skipping(choice)
+        return self.live(choice) + self.skipping(choice)
+
+    def zeroed(self, choice: Choice) -> list[str]:
+        return list(dict.fromkeys(name for one, level in self.chosen(choice) for name in one.zeroed(level)))
+
+    def cut(self, choice: Choice, keep: np.ndarray | None, model: nn.Module) -> Cut:
+        """For a full-size `model`. `keep` says which units stay, if any go."""
+        device, tensors, narrowing = device_of(model), named_tensors(model), Plan()
+        masks = [
+            (name, torch.zeros([1] * tensors[name].ndim, dtype=torch.bool, device=device))
+            for name in self.zeroed(choice)
+        ]
+        if self.widths and keep is not None:
+            narrowing, layout = slicing(self.widths.graph, keep, model), self._layout
+            masks += zip(layout.names, layout.views(layout.flat(keep).to(device)))
+        return Cut(masks, self.live(choice), self.removal(choice), narrowing)
+
+    @cached_property
+    def _layout(self) -> ChannelMasks:
+        assert self.widths is not None
+        return ChannelMasks(self.widths.graph)
+
+    def shrinking(self, choice: Choice) -> Plan:
+        """What is left to do to the masked model, with the units that `widths` now keeps."""
+        return (self.widths.plan() if self.widths else Plan()) + self.skipping(choice)
+
+    def check_shrink(self, choice: Choice, model: nn.Module) -> None:
+        """Raise if `shrinking` would not give what the masked `model` computes."""
+
+        def mask(tensors: Mapping[str, torch.Tensor]) -> None:
+            for name in self.zeroed(choice):
+                tensors[name].detach().zero_()
+
+        if self.widths:
+            self.widths.check_shrink(model)
+        plan = self.skipping(choice)
+        if plan.edits and (fault := plan_fault(model, plan, mask, self.analysis.example, [])):
+            raise ShrinkError(fault, "Add that block to `ignore`.")
 
     def gone_groups(self, choice: Choice) -> np.ndarray:
         """Which groups lie inside the branches that go."""
@@ -109,9 +155,7 @@ class Dimensions:
         return np.where(self.gone_groups(choice), self.widths.graph.sizes, self.widths.steps.minimum)
 
     def smallest(self) -> Choice:
-        choice = Choice(
-            min(self.sizes, default=None), tuple(range(len(self.branches))), None, bool(self.first_token_modules)
-        )
+        choice = Choice(frozenset((one.key, one.deepest) for one in self.offered))
         return choice._replace(kept=tuple(self.narrowest(choice).tolist())) if self.widths else choice
 
 

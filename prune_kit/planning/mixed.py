@@ -1,30 +1,28 @@
-"""The strategy for `dimensions` that include blocks or resolution."""
+"""The strategy for `dimensions` that include more than widths."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prune_kit.dimensions import KINDS
 from prune_kit.importance.criteria import Criterion
 from prune_kit.importance.inputs import ScoringInputs
 from prune_kit.model.layers import Layer, find_layers, pair_sums
 from prune_kit.model.naming import is_within, named_tensors
 from prune_kit.options import Options
 from prune_kit.planning.analysis import Analysis
-from prune_kit.planning.blocks import zero_branches
 from prune_kit.planning.choices import Choice, Counts, Dimensions
 from prune_kit.planning.planner import Planner
 from prune_kit.planning.prices import CountedPrices, Prices, TimedPrices
 from prune_kit.planning.refusals import with_remedies
 from prune_kit.planning.strategy import Strategy
-from prune_kit.recovery.repair import Cut, Repair, Repaired
-from prune_kit.surgery.equivalence import ShrinkError, plan_fault
+from prune_kit.recovery.repair import Repair, Repaired
 from prune_kit.surgery.plan import Plan
 
 
@@ -39,10 +37,10 @@ class MixedPruning(Strategy):
         self._all_layers = find_layers(analysis.model, analysis.example.outside)[0]
         self.layers = self._widths.layers if self._widths else self._all_layers
         tensors = named_tensors(analysis.model)
-        self._owners = [(index, name) for index, branch in enumerate(dimensions.branches) for name in branch.tensors]
-        self._shapes = [[1] * tensors[name].ndim for _, name in self._owners]
-        self.masked = (self._widths.masked if self._widths else []) + [name for _, name in self._owners]
-        self._stays = torch.ones(len(dimensions.branches), dtype=torch.bool)
+        self._zeroed = dimensions.zeroed(dimensions.smallest())
+        self._shapes = [[1] * tensors[name].ndim for name in self._zeroed]
+        self.masked = (self._widths.masked if self._widths else []) + self._zeroed
+        self._stays = torch.ones(len(self._zeroed), dtype=torch.bool)
         self._views: list[Tensor] | None = None
 
         self._counts = Counts(dimensions)
@@ -91,7 +89,7 @@ class MixedPruning(Strategy):
     def repaired(self, progress: float, criterion: Criterion, inputs: ScoringInputs, repair: Repair) -> Repaired:
         if self._choice is None:
             try:
-                planner = Planner(self.dimensions, self.prices, repair, criterion, inputs)
+                planner = Planner(self.dimensions, self.prices, repair, criterion, inputs, trains_on=self.trains_on)
                 choice, result = planner.best(self._options.fraction_kept, recover=progress >= 1)
                 self._choose(choice, 1 / self.prices.share(choice) if self._options.speedup else None)
             finally:
@@ -102,9 +100,8 @@ class MixedPruning(Strategy):
                 self._reach(True)
                 return result
         self.select(progress, criterion, inputs)
-        masks = list(zip(self.masked, self.masks(repair.batches.device)))
-        narrowing = self._widths.plan() if self._widths else Plan()
-        return repair(Cut(masks, self.live_plan(), self.dimensions.removal(self._now), narrowing))
+        keep = self._widths.keep if self._widths else None
+        return repair(self.dimensions.cut(self._now, keep, repair.batches.reference))
 
     def _choose(self, choice: Choice | None, speedup: float | None) -> None:
         self._choice, self._speedup = choice, speedup
@@ -115,7 +112,8 @@ class MixedPruning(Strategy):
 
     def _reach(self, done: bool) -> None:
         self._done = done
-        self._stays.copy_(torch.tensor([index not in self._now.branches for index in range(len(self._stays))]))
+        zeroed = set(self.dimensions.zeroed(self._now))
+        self._stays.copy_(torch.tensor([name not in zeroed for name in self._zeroed]))
 
     @property
     def _now(self) -> Choice:
@@ -125,25 +123,18 @@ class MixedPruning(Strategy):
     def masks(self, device: torch.device) -> list[Tensor]:
         if self._views is None or self._stays.device != device:
             self._stays = self._stays.to(device)
-            own = [self._stays[index].view(shape) for (index, _), shape in zip(self._owners, self._shapes)]
+            own = [self._stays[index].view(shape) for index, shape in enumerate(self._shapes)]
             self._views = (self._widths.masks(device) if self._widths else []) + own
         return self._views
 
     def live_plan(self) -> Plan:
-        return self.dimensions.resizing(self._now)
+        return self.dimensions.live(self._now)
 
     def plan(self) -> Plan:
-        return (
-            self.live_plan() + (self._widths.plan() if self._widths else Plan()) + self.dimensions.skipping(self._now)
-        )
+        return self.live_plan() + self.dimensions.shrinking(self._now)
 
     def check_shrink(self, model: nn.Module) -> None:
-        if self._widths:
-            self._widths.check_shrink(model)
-        mask = partial(zero_branches, branches=[self.dimensions.branches[index] for index in self._now.branches])
-        plan = self.dimensions.skipping(self._now)
-        if plan.edits and (fault := plan_fault(model, plan, mask, self._analysis.example, [])):
-            raise ShrinkError(fault, "Add that block to `ignore`.")
+        self.dimensions.check_shrink(self._now, model)
 
     def totals(self) -> dict[str, Any]:
         choices = {"dense": Choice(), "kept": self._now, "minimum": self.dimensions.smallest()}
@@ -167,43 +158,31 @@ class MixedPruning(Strategy):
             group["kept"] *= not all(is_within(name, gone) for name in group["layers"])
         others = [asdict(entry) | {"layers": list(entry.layers)} for entry in dimensions.protected]
         details["protected"] = with_remedies(dimensions.protected_widths) + others
-        details["blocks"] = [
-            {"name": branch.name, "modules": [edit.name for edit in branch.edits], "removed": index in now.branches}
-            for index, branch in enumerate(dimensions.branches)
-        ]
-        if now.first_token:
-            details["first_token"] = [name for name in dimensions.first_token_modules if not is_within(name, gone)]
-        if dimensions.sizes:
-            image = list(dimensions.image)
-            details["resolution"] = {
-                "dense": image,
-                "kept": list(now.size or image),
-                "minimum": list(min(dimensions.sizes)),
-            }
-        return details
+        details |= {kind.key: list(kind.unasked) for kind in KINDS if kind.unasked is not None}
+        entries = {one.key: one.summary(now.level(one), gone) for one in dimensions.asked}
+        return details | {key: entry for key, entry in entries.items() if entry is not None}
 
     def state_dict(self) -> dict[str, Any]:
         state = self._widths.state_dict() if self._widths else {"groups": {}, "keep": torch.ones(0), "plan": None}
         if self._choice is None:
             return state
-        size, branches, kept, first_token = self._choice
-        names = [self.dimensions.branches[index].name for index in branches]
-        choice = {"size": size, "blocks": names, "kept": kept, "first_token": first_token}
-        return state | {"choice": choice | {"speedup": self._speedup, "done": self._done}}
+        levels = {one.state_key: one.to_state(level) for one, level in self.dimensions.chosen(self._choice)}
+        return state | {"choice": levels | {"kept": self._choice.kept, "speedup": self._speedup, "done": self._done}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saved, choice = state.get("choice") or {}, None
-        if saved:
-            known = {branch.name: index for index, branch in enumerate(self.dimensions.branches)}
-            lost = [name for name in saved["blocks"] if name not in known]
-            if (first_token := saved.get("first_token", False)) and not self.dimensions.first_token_modules:
-                lost.append("the last layers' tokens")
-            if lost or (saved["size"] and saved["size"] not in self.dimensions.sizes):
+        saved = state.get("choice") or {}
+        choice, asked = Choice(kept=saved["kept"]) if saved else None, {type(one): one for one in self.dimensions.asked}
+        applied = Plan.from_state(state["applied"]) if state.get("applied") else Plan()
+        for kind in (kind for kind in KINDS if saved.get(kind.state_key)):
+            try:
+                if choice is None or kind not in asked:
+                    raise LookupError(f"the {kind.key}")
+                choice = choice.at(asked[kind], asked[kind].from_state(saved[kind.state_key], applied))
+            except LookupError as lost:
                 raise ValueError(
-                    f"The saved state has cut {', '.join(lost[:5]) or 'the resolution'}, which must now stay whole. "
+                    f"The saved state has cut {lost}, which must now stay whole. "
                     "Use the options, the example and the model that it was saved with."
-                )
-            choice = Choice(saved["size"], tuple(known[name] for name in saved["blocks"]), saved["kept"], first_token)
+                ) from None
         if self._widths:
             self._widths.load_state_dict(state)
         self._choose(choice, saved.get("speedup"))
@@ -212,6 +191,6 @@ class MixedPruning(Strategy):
 
 def uncalibrated(options: Options) -> ValueError:
     return ValueError(
-        f"dimensions with {' and '.join(options.calibrated_dimensions)} needs calibration batches: those cuts are "
+        f"dimensions with {', '.join(options.calibrated_dimensions)} needs calibration batches: those cuts are "
         "chosen by what they do to the outputs on real data. The batches need no labels."
     )

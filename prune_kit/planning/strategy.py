@@ -23,6 +23,7 @@ class Strategy(ABC):
     scores_pairs: bool  # whether it starts from the op's (K,C) sums
     masked: list[str]  # the tensor that each mask is for
     shrinks = False  # whether what is masked can be removed. If not, it still gets a gradient.
+    trains_on = False  # whether training follows the cut, as it does in the callback
 
     @abstractmethod
     def reduce(self, values: Sequence[Tensor]) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from prune_kit.dimensions import KINDS
 from prune_kit.tasks.drift import describe_drift, describe_tasks
 
 
@@ -41,16 +42,7 @@ def describe_costs(summary: Mapping[str, Any]) -> str:
 
 def describe_cut(summary: Mapping[str, Any], *, trains_on: bool = True) -> list[str]:
     """What went besides widths, and what the cut cost, as sentences. `trains_on` says that training may follow."""
-    lines = []
-    if (sizes := summary.get("resolution")) and sizes["kept"] != sizes["dense"]:
-        lines.append(f"Images are resized inside the model, from {shape(sizes['dense'])} to {shape(sizes['kept'])}.")
-    if gone := [block["name"] for block in summary.get("blocks", ()) if block["removed"]]:
-        lines.append(f"Removed {len(gone)} of {len(summary['blocks'])} blocks: {', '.join(gone)}.")
-    if modules := summary.get("first_token"):
-        lines.append(
-            f"The outputs need only the first token of {', '.join(modules)}, so the others are skipped. "
-            "Their last hidden states mean nothing."
-        )
+    lines = [line for kind in KINDS if (entry := summary.get(kind.key)) and (line := kind.describe(entry))]
     if layers := [layer["name"] for layer in summary.get("unconvertible", ())]:
         listed = ", ".join(layers[:8]) + ", …" * (len(layers) > 8)
         lines.append(f"torch.sparse can't convert {len(layers)} of the 2:4 layers: {listed}.")
@@ -76,10 +68,9 @@ def format_groups(summary: Mapping[str, Any]) -> str:
         rows.append((group["name"], *map(str, sizes), f"{group['macs_share']:.1%}", f"{group['params_share']:.1%}"))
     lines = [columns(rows, "<>>>>>"), "A layer counts for both its input and its output group, so shares overlap.", ""]
     lines = lines if summary["groups"] else []
-    if blocks := [(block["name"], ", ".join(block["modules"])) for block in summary.get("blocks", ())]:
-        lines += [columns([("Block", "Modules that go with it"), *blocks], "<<"), ""]
-    if image := summary.get("resolution"):
-        lines += [f"The image, {shape(image['dense'])}, can be resized down to {shape(image['minimum'])}.", ""]
+    for kind in KINDS:
+        if (entry := summary.get(kind.key)) and (reach := kind.describe_reach(entry)):
+            lines += [reach if isinstance(reach, str) else columns(reach, "<<"), ""]
     if protected := [(group["name"], str(group["width"] or ""), reason(group)) for group in summary["protected"]]:
         lines += [columns([("Protected", "Channels", "Reason"), *protected], "<><"), ""]
     totals = [("", "Dense", "Minimum", "Reachable")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ from prune_kit.storage.reading import read, with_no_record
 from prune_kit.storage.records import earlier_cut, impossible_edit
 from prune_kit.storage.safetensor import SUFFIX, write_safetensors
 from prune_kit.storage.state import FORMAT_VERSION, saved_state
-from prune_kit.surgery.edits import Replace, Resize, SetAttribute, TensorEdit
+from prune_kit.surgery.edits import Replace, SetAttribute
 from prune_kit.surgery.modules import dense_keys
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.tensors import laid_out_like, replace_tensors
@@ -97,7 +98,7 @@ def load(model: Model, path: PathLike) -> Model:
         side = "the file" if odd[0] in own else "the model"
         raise ValueError(f"{path} holds another architecture: {side} has no {odd[0]} ({len(odd)} such tensors).")
     under = {key: _under(prefix, saved.get(key, {})) for key in (*_TABLES, "cut_earlier")}
-    plan = plan.renamed(partial(relative_name, parent=prefix.removesuffix(".")))
+    plan = _within(plan, prefix.removesuffix("."), str(path))
     with Rollback() as undo:
         undo.keep_values(named_tensors(target).values())
         undo.keep_structure(target)
@@ -107,6 +108,16 @@ def load(model: Model, path: PathLike) -> Model:
             raise ValueError(f"{path} holds another architecture: {first_line(error)}") from error
     take_over_saving(target)
     return model
+
+
+def _within(plan: Plan, network: str, path: str) -> Plan:
+    """The plan for the network inside the saved module. No edit of a module around it is dropped."""
+    around = [one for one in plan.module_edits if one.effect and one.name != network and is_within(network, [one.name])]
+    for edit in around:
+        if not edit.moves_inward:
+            raise ValueError(f"In {path}, the module around this network {edit.effect}. Load onto that module.")
+    inside = plan.renamed(partial(relative_name, parent=network))
+    return inside + Plan(tuple(replace(edit, name="") for edit in around))
 
 
 def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str, Any], Plan, str]:
@@ -192,8 +203,8 @@ def _fill(model: nn.Module, saved: Mapping[str, Any], plan: Plan, path: str) -> 
         for name, shape in shapes.items()
         if tuple(saved["dense_shapes"].get(name, shape)) == shape or name in saved["cut_earlier"]
     }
-    # A module with a resize notes every number within it.
-    noted = [edit.name for edit in plan.edits if isinstance(edit, Resize)] + plan.removed
+    # A module with such an edit notes every number within it.
+    noted = [edit.name for edit in plan.module_edits if edit.effect]
     unknown = [name for name in unknown_groups(model, recorded) if not is_within(name, noted)]
     if unknown and resized.keys() & unrecorded.keys():
         raise ValueError(
@@ -202,7 +213,7 @@ def _fill(model: nn.Module, saved: Mapping[str, Any], plan: Plan, path: str) -> 
         )
     plan += Plan(tuple(edit for edit in following_numbers(model, unrecorded) if edit.name not in recorded))
     replace_tensors(model, resized, groups)
-    Plan(tuple(edit for edit in plan.edits if not isinstance(edit, TensorEdit))).apply(model)
+    Plan(tuple(plan.module_edits)).apply(model)
     state = model.state_dict()  # for its own names, and the versions that it carries
     state.update({name: saved["state_dict"][plain_name(name)] for name in state})
     model.load_state_dict(state)

@@ -11,7 +11,7 @@ from prune_kit.model.naming import named_modules, plain_name
 from prune_kit.surgery.plan import module_edits
 from prune_kit.surgery.tensors import cut_buffers, dense_shapes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def saved_state(model: nn.Module) -> dict[str, Any]:

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from prune_kit.compat.pytorch import forgo_fused_encoder, own_children, pre_hooks
+from prune_kit.compat.pytorch import Conv, forgo_fused_encoder, own_children, pre_hooks
 from prune_kit.compat.timm import get_number, set_number
 from prune_kit.model.naming import is_within, named_modules
+from prune_kit.surgery.images import Size
 from prune_kit.surgery.modules import Removed, ResizeInput, keep_first_token
+from prune_kit.surgery.outputs import Rule, is_rule
+from prune_kit.surgery.scaling import scaling_parts, set_scaling
 
 # A module whose attribute was set remembers the first value, so that `save` can tell which were.
 DENSE_ATTRIBUTES = "_unpruned_attributes"
+# In PyTorch's own layers, these say how or along which axis the layer works, and never how wide it is.
+GEOMETRY = {"kernel_size", "stride", "padding", "output_padding", "dilation", "dim", "start_dim", "end_dim"}
 
 
 @dataclass(frozen=True)
@@ -66,10 +73,39 @@ class Resample:
 
 
 @dataclass(frozen=True)
-class SetAttribute:
-    """Set a module's plain number, or tuple or list of numbers, such as `num_heads`."""
+class ModuleEdit(ABC):
+    """A change to the module `name` that leaves its tensors alone. Files know each kind by its class's name."""
 
     name: str
+    effect: ClassVar[str] = ""
+    """What the module does afterwards, where no tensor's shape tells of it."""
+    is_hook: ClassVar[bool] = False
+    """Whether it adds code around a forward, which code that is already compiled doesn't notice."""
+    moves_inward: ClassVar[bool] = False
+    """Whether it belongs to the network, when it was made on a module that merely holds the network."""
+
+    @abstractmethod
+    def apply(self, model: nn.Module) -> None:
+        """Doing so twice changes nothing more."""
+
+    @abstractmethod
+    def undo(self, model: nn.Module, original: Callable[[str], nn.Module]) -> None:
+        """`original` gives the module that once had a name."""
+
+    @classmethod
+    @abstractmethod
+    def found_on(cls, name: str, module: nn.Module) -> Iterator[ModuleEdit]:
+        """The edits of this kind that the module has had."""
+
+    def is_possible(self, module: nn.Module) -> bool:
+        """Whether a cut of `module` can have made it. A damaged file may hold any values."""
+        return True
+
+
+@dataclass(frozen=True)
+class SetAttribute(ModuleEdit):
+    """Set a module's plain number, or tuple or list of numbers, such as `num_heads`."""
+
     attribute: str
     value: int | Sequence[int]
 
@@ -83,53 +119,165 @@ class SetAttribute:
         self.note_dense_value(model)
         set_number(named_modules(model)[self.name], self.attribute, self.value)
 
+    def undo(self, model: nn.Module, original: Callable[[str], nn.Module]) -> None:
+        module = named_modules(model)[self.name]
+        if self.attribute in (dense := vars(module).get(DENSE_ATTRIBUTES, {})):
+            set_number(module, self.attribute, dense.pop(self.attribute))
+
+    @classmethod
+    def found_on(cls, name: str, module: nn.Module) -> Iterator[ModuleEdit]:
+        return (cls(name, key, get_number(module, key)) for key in vars(module).get(DENSE_ATTRIBUTES, ()))
+
+    def is_possible(self, module: nn.Module) -> bool:
+        if isinstance(module, Conv) and self.attribute == "groups":  # the record has a table for these
+            return False
+        if self.attribute in GEOMETRY and (isinstance(module, Conv) or type(module).__module__.startswith("torch.")):
+            return False
+        dense = vars(module).get(DENSE_ATTRIBUTES, {}).get(self.attribute, get_number(module, self.attribute))
+        return _is_no_larger(self.value, dense)
+
 
 @dataclass(frozen=True)
-class Replace:
+class Replace(ModuleEdit):
     """Put a `Removed` in a module's place. `keys` are the state_dict keys that go with the module."""
 
-    name: str
     result: str
     outputs: int | None
     keys: tuple[str, ...]
+    effect = "is removed"
 
     def apply(self, model: nn.Module) -> None:
         modules = named_modules(model)
-        removed = Removed(original := modules[self.name], self.result, self.outputs, self.keys)
-        for place in [name for name, module in modules.items() if module is original]:  # it may have several names
+        self._swap(modules, Removed(modules[self.name], self.result, self.outputs, self.keys))
+
+    def undo(self, model: nn.Module, original: Callable[[str], nn.Module]) -> None:
+        self._swap(named_modules(model), original(self.name))
+
+    def _swap(self, modules: Mapping[str, nn.Module], new: nn.Module) -> None:
+        for place in [name for name, module in modules.items() if module is modules[self.name]]:  # it may have several
             parent, _, child = place.rpartition(".")
-            own_children(modules[parent])[child] = removed
+            own_children(modules[parent])[child] = new
             _have_it_called(modules, place)
+
+    @classmethod
+    def found_on(cls, name: str, module: nn.Module) -> Iterator[ModuleEdit]:
+        if isinstance(module, Removed):
+            yield cls(name, module.result, module.outputs, module.dense_keys)
+
+    def is_possible(self, module: nn.Module) -> bool:
+        return bool(self.name) and (self.outputs is None or _is_count(self.outputs))
 
 
 @dataclass(frozen=True)
-class Resize:
-    """Scale the image that a module is called with, from the height and width `before` to `after`."""
+class Resize(ModuleEdit):
+    """Scale the image that a module is called with, from the height and width `before` to `after`.
 
-    name: str
-    before: tuple[int, int]
-    after: tuple[int, int]
+    Other sizes are scaled by the same factor, to the nearest `multiple`.
+    """
+
+    before: Size
+    after: Size
+    multiple: int = 1
+    effect, is_hook, moves_inward = "resizes its images", True, True
 
     def apply(self, model: nn.Module) -> None:
         module = named_modules(model)[self.name]
-        hook, hooks = ResizeInput(self.before, self.after), pre_hooks(module)
+        hook, hooks = ResizeInput(self.before, self.after, self.multiple), pre_hooks(module)
         if earlier := [key for key, other in hooks.items() if isinstance(other, ResizeInput)]:
             hooks[earlier[0]] = hook
         else:
             module.register_forward_pre_hook(hook, with_kwargs=True)
 
+    def undo(self, model: nn.Module, original: Callable[[str], nn.Module]) -> None:
+        _drop_hooks(named_modules(model)[self.name], lambda hook: isinstance(hook, ResizeInput))
+
+    @classmethod
+    def found_on(cls, name: str, module: nn.Module) -> Iterator[ModuleEdit]:
+        hooks = [hook for hook in pre_hooks(module).values() if isinstance(hook, ResizeInput)]
+        return (cls(name, hook.before, hook.after, hook.multiple) for hook in hooks)
+
+    def is_possible(self, module: nn.Module) -> bool:
+        return _shrinks(self.before, self.after, self.multiple)
+
 
 @dataclass(frozen=True)
-class FirstToken:
+class ScalingEdit(ModuleEdit):
+    """The module works at a lower resolution, and the rules for its `outputs` bring those back to the caller's.
+
+    The layer `guarded`, named from that module, refuses to run in any other call.
+    """
+
+    guarded: str
+    outputs: tuple[Rule, ...]
+    training_outputs: tuple[Rule, ...]
+    is_hook = True
+
+    def apply(self, model: nn.Module) -> None:
+        module, settings = named_modules(model)[self.name], {k: v for k, v in vars(self).items() if k != "name"}
+        set_scaling(module, scaling_parts(module) | {type(self).__name__: settings})
+
+    def undo(self, model: nn.Module, original: Callable[[str], nn.Module]) -> None:
+        module = named_modules(model)[self.name]
+        set_scaling(module, {kind: part for kind, part in scaling_parts(module).items() if kind != type(self).__name__})
+
+    @classmethod
+    def found_on(cls, name: str, module: nn.Module) -> Iterator[ModuleEdit]:
+        if settings := scaling_parts(module).get(cls.__name__):
+            yield cls(name, **settings)
+
+    def is_possible(self, module: nn.Module) -> bool:
+        lists = self.outputs, self.training_outputs
+        return isinstance(self.guarded, str) and all(type(one) is tuple and all(map(is_rule, one)) for one in lists)
+
+
+@dataclass(frozen=True)
+class ResizeAround(ScalingEdit):
+    """As `Resize`, with pixel masks following the image, and with the outputs brought back."""
+
+    before: Size
+    after: Size
+    multiple: int
+    effect = Resize.effect
+
+    def is_possible(self, module: nn.Module) -> bool:
+        return super().is_possible(module) and _shrinks(self.before, self.after, self.multiple)
+
+
+@dataclass(frozen=True)
+class LimitUpsampling(ScalingEdit):
+    """Enlarge no map beyond the fraction `scale` of the module's input, until the outputs are ready.
+
+    The `pooled` modules inside it have their skip connections pooled as they are called.
+    """
+
+    scale: tuple[int, int]
+    pooled: tuple[str, ...] = ()
+    effect = "leaves out upsamplings"
+
+    def is_possible(self, module: nn.Module) -> bool:
+        is_fraction = type(self.scale) is tuple and len(self.scale) == 2 and all(map(_is_count, self.scale))
+        return super().is_possible(module) and is_fraction and all(isinstance(name, str) for name in self.pooled)
+
+
+@dataclass(frozen=True)
+class FirstToken(ModuleEdit):
     """Run a module on the first token of its input alone."""
 
-    name: str
+    effect, is_hook = "skips tokens", True
 
     def apply(self, model: nn.Module) -> None:
         modules = named_modules(model)
         if keep_first_token not in pre_hooks(modules[self.name]).values():
             modules[self.name].register_forward_pre_hook(keep_first_token, with_kwargs=True)
         _have_it_called(modules, self.name)
+
+    def undo(self, model: nn.Module, original: Callable[[str], nn.Module]) -> None:
+        _drop_hooks(named_modules(model)[self.name], lambda hook: hook is keep_first_token)
+
+    @classmethod
+    def found_on(cls, name: str, module: nn.Module) -> Iterator[ModuleEdit]:
+        if keep_first_token in pre_hooks(module).values():
+            yield cls(name)
 
 
 def _have_it_called(modules: Mapping[str, nn.Module], child: str) -> None:
@@ -138,5 +286,27 @@ def _have_it_called(modules: Mapping[str, nn.Module], child: str) -> None:
             forgo_fused_encoder(module)
 
 
+def _drop_hooks(module: nn.Module, goes: Callable[[Any], bool]) -> None:
+    hooks = pre_hooks(module)
+    for key in [key for key, hook in hooks.items() if goes(hook)]:
+        del hooks[key]
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _shrinks(before: Size, after: Size, multiple: int) -> bool:
+    is_pair = isinstance(after, tuple | list) and len(after) == 2
+    return is_pair and _is_no_larger(after, before) and all(map(_is_count, (*after, multiple)))
+
+
+def _is_no_larger(value: Any, dense: Any) -> bool:
+    if isinstance(value, tuple | list) and isinstance(dense, tuple | list):
+        return len(value) == len(dense) and all(map(_is_no_larger, value, dense))
+    return type(value) is type(dense) is int and (value == dense or 0 <= value < dense)
+
+
 TensorEdit = Slice | Resample
-Edit = Slice | Resample | SetAttribute | Replace | Resize | FirstToken
+Edit = TensorEdit | ModuleEdit
+MODULE_EDITS: tuple[type[ModuleEdit], ...] = SetAttribute, Resize, ResizeAround, LimitUpsampling, FirstToken, Replace

@@ -10,8 +10,7 @@ from torch.fx import Proxy
 
 from prune_kit.compat.pytorch import own_parameters
 from prune_kit.model.naming import named_modules, plain_name
-from prune_kit.model.nested import is_images
-from prune_kit.ops.resizing import resize
+from prune_kit.surgery.images import Size, holds_pixels, scaled_image, scaled_size
 
 
 class Removed(nn.Module):
@@ -45,22 +44,25 @@ class Removed(nn.Module):
 class ResizeInput:
     """A forward pre-hook that scales the first batch of images among the arguments, unless it has the size `after`."""
 
-    def __init__(self, before: tuple[int, int], after: tuple[int, int]) -> None:
-        self.before, self.after = before, after
+    multiple = 1  # for those that were pickled without one
+
+    def __init__(self, before: Size, after: Size, multiple: int = 1) -> None:
+        self.before, self.after, self.multiple = before, after, multiple
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = [*args, *kwargs.values()]
         for place, value in enumerate(values):
-            if is_images(value):
-                values[place] = self._scaled(value)
+            if isinstance(value, Proxy) or (isinstance(value, Tensor) and holds_pixels(value)):
+                values[place] = resized_input(value, self.before, self.after, self.multiple)
                 break
         return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
 
-    def _scaled(self, images: Tensor) -> Tensor:
-        if tuple(images.shape[2:]) == self.after:
-            return images
-        size = [(side * new + old // 2) // old for side, old, new in zip(images.shape[2:], self.before, self.after)]
-        return resize(images, size)  # with no antialiasing, which is slower and measured less accurate
+
+@torch.fx.wrap  # its sizes are known only when the traced graph runs
+def resized_input(images: Any, before: Size, after: Size, multiple: int) -> Tensor:
+    if images.shape[2] == after[0] and images.shape[3] == after[1]:
+        return images
+    return scaled_image(images, scaled_size(images.shape[2:], before, after, multiple))
 
 
 def keep_first_token(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
-from prune_kit.compat.pytorch import module_metadata, pre_hooks
-from prune_kit.compat.timm import get_number
-from prune_kit.model.naming import named_modules, named_tensors, plain_name
+from prune_kit.compat.pytorch import module_metadata
+from prune_kit.model.naming import is_within, named_modules, named_tensors, plain_name
 from prune_kit.surgery.edits import (
-    DENSE_ATTRIBUTES,
+    MODULE_EDITS,
     Edit,
     FirstToken,
+    ModuleEdit,
     Replace,
     Resample,
-    Resize,
     SetAttribute,
     Slice,
     TensorEdit,
 )
-from prune_kit.surgery.modules import Removed, ResizeInput, keep_first_token
 from prune_kit.surgery.tensors import cut_buffers, laid_out_like, replace_tensors
 
-KINDS = {kind.__name__: kind for kind in (Resample, SetAttribute, Replace, Resize, FirstToken)}
-UNSHAPED = Replace, Resize, FirstToken  # no tensor's shape tells of these
+KINDS: dict[str, type[Edit]] = {kind.__name__: kind for kind in (Resample, *MODULE_EDITS)}
 NOTE, BUFFERS = "_prune_kit_edits", "_prune_kit_buffers"
 
 
@@ -53,6 +50,10 @@ class Plan:
         return found
 
     @property
+    def module_edits(self) -> list[ModuleEdit]:
+        return [edit for edit in self.edits if isinstance(edit, ModuleEdit)]
+
+    @property
     def removed(self) -> list[str]:
         """The modules that go."""
         return [edit.name for edit in self.edits if isinstance(edit, Replace)]
@@ -75,12 +76,30 @@ class Plan:
             if isinstance(edit, SetAttribute):  # first, since PyTorch's own layers follow their tensors' new shapes
                 edit.note_dense_value(model)
         replace_tensors(model, {name: self.edited(name, tensors[name]) for name in self.tensor_edits}, self.groups)
-        for edit in self.edits:
-            if not isinstance(edit, TensorEdit):
-                edit.apply(model)
-            if isinstance(edit, UNSHAPED) and NOTE not in vars(module := named_modules(model)[edit.name]):
+        for edit in self.module_edits:
+            edit.apply(model)
+            if edit.effect and NOTE not in vars(module := named_modules(model)[edit.name]):
                 module.register_state_dict_post_hook(note_edits)
                 vars(module)[NOTE] = None  # once is enough
+
+    def undo(
+        self, model: nn.Module, widened: Callable[[str, Tensor], Tensor], original_module: Callable[[str], nn.Module]
+    ) -> None:
+        """A plan holds no weights, so the caller gives each edited tensor in its first shape, and removed modules."""
+        for edit in reversed(self.module_edits):
+            if isinstance(edit, Replace):  # first, since other edits may lie inside the module
+                edit.undo(model, original_module)
+        tensors, modules = named_tensors(model), named_modules(model)
+        originals = {name: widened(name, tensors[name]) for name in self.tensor_edits if name in tensors}
+        groups = {
+            name: vars(modules[name])["groups"] * len(originals[weight]) // len(tensors[weight])
+            for name in self.groups
+            if (weight := f"{name}.weight".lstrip(".")) in originals
+        }
+        replace_tensors(model, {name: laid_out_like(tensors[name], one) for name, one in originals.items()}, groups)
+        for edit in reversed(self.module_edits):
+            if not isinstance(edit, Replace):
+                edit.undo(model, original_module)
 
     def renamed(self, rename: Callable[[str], str | None]) -> Plan:
         """The plan for a module around the model, or inside it. None drops an edit."""
@@ -88,6 +107,10 @@ class Plan:
             tuple(replace(edit, name=name) for edit in self.edits if (name := rename(edit.name)) is not None),
             {name: count for old, count in self.groups.items() if (name := rename(old)) is not None},
         )
+
+    def outside(self, modules: Collection[str]) -> Plan:
+        """Without the edits inside these modules."""
+        return self.renamed(lambda name: None if is_within(name, modules) else name)
 
     def state_dict(self) -> dict[str, Any]:
         slices = {edit.name: edit.kept for edit in self.edits if isinstance(edit, Slice)}
@@ -104,16 +127,10 @@ class Plan:
 
 def module_edits(model: nn.Module) -> Plan:
     """The edits that `model` has had, other than those of its tensors."""
-    edits: list[Edit] = []
-    for name, module in named_modules(model).items():
-        edits += [SetAttribute(name, key, get_number(module, key)) for key in vars(module).get(DENSE_ATTRIBUTES, ())]
-        hooks = [hook for hook in pre_hooks(module).values() if isinstance(hook, ResizeInput)]
-        edits += [Resize(name, hook.before, hook.after) for hook in hooks]
-        if keep_first_token in pre_hooks(module).values():
-            edits.append(FirstToken(name))
-        if isinstance(module, Removed):
-            edits.append(Replace(name, module.result, module.outputs, module.dense_keys))
-    return Plan(tuple(edits))
+    modules = named_modules(model).items()
+    return Plan(
+        tuple(edit for name, module in modules for kind in MODULE_EDITS for edit in kind.found_on(name, module))
+    )
 
 
 def note_edits(module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:

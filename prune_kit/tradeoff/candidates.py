@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +18,6 @@ from prune_kit.options import Options
 from prune_kit.planning.choices import Choice, Counts, Dimensions
 from prune_kit.planning.planner import Planner
 from prune_kit.planning.prices import TimedPrices
-from prune_kit.reporting.text import shape
 from prune_kit.storage.pretrained.saving import take_over_saving
 
 
@@ -46,7 +46,7 @@ class Candidates:
     def pruned(self, speedup: float) -> tuple[nn.Module, float, str]:
         """The model, its measured speed-up, and what was cut."""
         choice, repaired = self._repair.batches.retrying(lambda: self._planner.best(1 / speedup))
-        if not (choice.branches or choice.kept):
+        if not repaired.cut.masks_anything:
             repaired.cut.resizing.apply(alone := plain_copy(self._repair.batches.reference))
             if same_weights(repaired.model, alone):  # new norm statistics would only make it look like another model
                 return self._built(choice, {})
@@ -54,26 +54,22 @@ class Candidates:
 
     def resized(self, speedup: float) -> tuple[nn.Module, float, str] | None:
         """What a user would get from smaller images, with no pruning and no recovery."""
-        choice = self._planner.resized(1 / speedup)
+        choice = self._planner.baseline(1 / speedup)
         return self._built(choice, {}) if choice else None
 
     def _built(self, choice: Choice, changes: Mapping[str, Tensor]) -> tuple[nn.Module, float, str]:
-        dimensions, model, parts = self._dimensions, plain_copy(self.dense), []
-        dimensions.resizing(choice).apply(model)
+        dimensions, model, widths = self._dimensions, plain_copy(self.dense), self._dimensions.widths
+        dimensions.live(choice).apply(model)
         tensors = named_tensors(model)
         for name, values in changes.items():
             tensors[name].copy_(values)
-        if choice.size:
-            parts.append(f"images of {shape(choice.size)}")
-        if choice.branches:
-            parts.append(f"{len(choice.branches)} of {len(dimensions.branches)} blocks removed")
-        if dimensions.widths and (keep := self._planner.keep(choice)) is not None:
-            dimensions.widths.set_keep(keep)
-            dimensions.widths.check_shrink(model)
-            dimensions.widths.plan().apply(model)
-            parts.append(f"{dimensions.widths.totals()['sparsity']:.0%} of the channels removed")
-        if choice.first_token:
-            parts.append("last layers on the first token")
-        dimensions.skipping(choice).apply(model)
+        parts = [one.phrase(level) for one, level in dimensions.chosen(choice)]
+        if widths:
+            keep = self._planner.keep(choice)
+            widths.set_keep(np.ones_like(widths.keep) if keep is None else keep)
+            parts += [f"{widths.totals()['sparsity']:.0%} of the channels removed"] * (keep is not None)
+        if choice.kept or dimensions.zeroed(choice):
+            dimensions.check_shrink(choice, model)
+        dimensions.shrinking(choice).apply(model)
         take_over_saving(model)
         return model, 1 / self._prices.share(choice), ", ".join(parts)

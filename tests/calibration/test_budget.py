@@ -16,8 +16,8 @@ from prune_kit.model.example import Example
 from prune_kit.model.layers import find_layers
 from prune_kit.pruner import pruned_copy
 from prune_kit.recovery.teacher import Teacher
+from tests.dimensions.test_blocks import residual_net
 from tests.helpers import relative_error, same_state
-from tests.planning.test_blocks import residual_net
 from tests.tasks.models import mlp, pictures
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")

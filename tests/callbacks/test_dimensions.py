@@ -43,7 +43,7 @@ def test_a_shrunk_run_with_an_average_resumes_and_loads(options):
 
     module, pruning, trainer = shrunk(save=True)
     assert [row["progress"] for row in pruning.history] == [0, 1, 1]
-    assert pruning.state_dict()["format_version"] == 2
+    assert pruning.state_dict()["format_version"] == 3
     assert macs(module) < 0.9 * macs(transformer())
     for epoch in (0, 1):
         assert same_state(shrunk(ckpt_path=f"epoch={epoch}.ckpt")[0], module.state_dict())

@@ -13,9 +13,9 @@ from prune_kit import Pruner, prune, report
 from prune_kit.pruner import pruned_copy
 from prune_kit.recovery import repair
 from prune_kit.storage.models import load
+from tests.dimensions.test_blocks import images, residual_net, timm_vit
 from tests.helpers import macs, parameters, relative_error, same_state
 from tests.latency.fakes import FakeDevice
-from tests.planning.test_blocks import images, residual_net, timm_vit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
 ALL = {"dimensions": "all", "recover": 0}

@@ -15,8 +15,8 @@ from prune_kit.calibration.reading import Reader
 from prune_kit.model.example import Example
 from prune_kit.pruner import pruned_copy
 from prune_kit.recovery import distillation, repair
+from tests.dimensions.test_blocks import residual_net
 from tests.helpers import Net, block, conv, randomise_norms, relative_error, same_state, small_cnn
-from tests.planning.test_blocks import residual_net
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
 

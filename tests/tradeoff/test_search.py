@@ -8,12 +8,13 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from prune_kit import search
-from prune_kit.planning import analysis, planner
+from prune_kit.dimensions import blocks
+from prune_kit.planning import analysis
 from prune_kit.tradeoff.page import search_page
 from prune_kit.tradeoff.result import Found, Point
+from tests.dimensions.test_blocks import images, residual_net
 from tests.helpers import macs, parameters, same_state
 from tests.latency.fakes import FakeDevice
-from tests.planning.test_blocks import images, residual_net
 from tests.planning.test_planner import smooth
 
 X, DEVICE = torch.zeros(2, 3, 32, 32), FakeDevice()
@@ -100,14 +101,14 @@ def test_bad_options(options, message):
 
 
 def test_a_failure_while_the_blocks_are_ranked_costs_only_its_own_speed(monkeypatch):
-    rank, faults = planner.rank_branches, [RuntimeError("no room")]
+    rank, faults = blocks.rank_branches, [RuntimeError("no room")]
 
     def flaky(*args):
         if faults:
             raise faults.pop()
         return rank(*args)
 
-    monkeypatch.setattr(planner, "rank_branches", flaky)
+    monkeypatch.setattr(blocks, "rank_branches", flaky)
     with pytest.warns(UserWarning, match="no room"):
         found = searched(residual_net(4, 8), speedups=[1.05, 1.1], dimensions="blocks")
     assert [point.cut for point in found.points[1:]] == ["1 of 4 blocks removed"]

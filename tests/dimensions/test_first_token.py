@@ -9,11 +9,12 @@ import transformers
 from torch import nn
 
 from prune_kit import Pruner, export, load, prune, save, search
+from prune_kit.dimensions.first_token import FirstTokenOnly
 from prune_kit.model.example import Example
 from prune_kit.planning.analysis import Analysis
 from prune_kit.reporting.text import describe_cut
+from tests.dimensions.test_blocks import TINY, first, hugging_face_vit, images, timm_vit, torchvision_vit
 from tests.helpers import macs, parameters, relative_error
-from tests.planning.test_blocks import TINY, first, hugging_face_vit, images, timm_vit, torchvision_vit
 from tests.planning.test_planner import FORMATS, tiny_vit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
@@ -143,12 +144,15 @@ def test_calls_may_differ_from_the_example(mask):
 def test_labels_in_the_example_do_not_stand_in_the_way():
     build, data = MODELS["bert"]
     example = {"input_ids": data(2), "labels": torch.tensor([0, 1])}
-    assert "bert.encoder.layer.1.output" in Analysis(build().eval(), Example(kwargs=example)).first_token_modules
+    assert (
+        "bert.encoder.layer.1.output"
+        in Analysis(build().eval(), Example(kwargs=example)).dimension(FirstTokenOnly, {}).modules
+    )
 
 
 def test_a_pooler_alone_has_nothing_to_skip():
     model = transformers.BertModel(transformers.BertConfig(vocab_size=50, **TINY)).eval()
-    assert Analysis(model, Example.of(torch.randint(50, (2, 6)))).first_token_modules == []
+    assert Analysis(model, Example.of(torch.randint(50, (2, 6)))).dimension(FirstTokenOnly, {}).modules == []
 
 
 def test_a_tiny_layer_scale_does_not_hide_the_attention():

@@ -165,7 +165,7 @@ def test_without_calibration_nothing_changes():
     model = residual_net()
     state, pruner = copy.deepcopy(model.state_dict()), Pruner(model, images(1), keep_macs=0.5, dimensions="all")
     for attempt in (lambda: pruner.step(1.0), lambda: prune(model, images(1), keep_macs=0.5, dimensions="all")):
-        with pytest.raises(ValueError, match="blocks and resolution needs calibration"):
+        with pytest.raises(ValueError, match="blocks, resolution, upsampling needs calibration"):
             attempt()
     assert same_state(model, state) and pruner.progress == 0
 

@@ -1,13 +1,15 @@
-"""Finds the last layers of a transformer whose output reads only its class token, and so needs no other."""
+"""The last layers of a transformer whose output reads only its class token need no other token."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from prune_kit.dimensions.dimension import Dimension, Level, Specimen, Summary
 from prune_kit.graph.tape import OpCall, Tape, Value
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example, training_calls
@@ -16,6 +18,38 @@ from prune_kit.model.nested import tensors_in
 from prune_kit.surgery.edits import FirstToken
 from prune_kit.surgery.equivalence import plan_fault
 from prune_kit.surgery.plan import Plan
+
+
+class FirstTokenOnly(Dimension):
+    """Its one level is True."""
+
+    option, key, state_key = "blocks", "first_token", "first_token"
+    is_free = True
+
+    def __init__(self, specimen: Specimen) -> None:
+        self.modules = find_first_token_modules(specimen.model, specimen.example, specimen.tape, specimen.ignored)
+
+    @property
+    def deepest(self) -> Level:
+        return True if self.modules else None
+
+    def plan(self, level: Level) -> Plan:
+        return first_token(self.modules)
+
+    def from_state(self, saved: Any, applied: Plan) -> Level:
+        if not self.modules:
+            raise LookupError("the last layers' tokens")
+        return True
+
+    def summary(self, level: Level, removed: Collection[str]) -> Any:
+        return [name for name in self.modules if not is_within(name, removed)] if level else None
+
+    def phrase(self, level: Level) -> str:
+        return "last layers on the first token"
+
+    @staticmethod
+    def describe(summary: Summary) -> str | None:
+        return f"The outputs need only the first token of {', '.join(summary)}, so the others are skipped."
 
 
 def find_first_token_modules(model: nn.Module, example: Example, tape: Tape, ignored: Collection[str]) -> list[str]:

@@ -1,16 +1,21 @@
-"""Finds the residual branches that can go, and the modules whose removal takes their time away."""
+"""The dimension "blocks": residual branches that can go, and the modules whose removal takes their time away."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
 
 from torch import Tensor, nn
 
+from prune_kit.calibration.batches import Batches
+from prune_kit.dimensions.dimension import Dimension, Ladder, Level, Specimen, Summary, Table
 from prune_kit.graph.groups import Protected
 from prune_kit.graph.tape import SUMS, ModuleCall, Tape, Value
+from prune_kit.importance.branches import rank_branches
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example, training_calls
 from prune_kit.model.naming import is_within, layer_name, named_modules, named_tensors, plain_name
@@ -31,6 +36,101 @@ class Branch:
     tensors: tuple[str, ...]
     edits: tuple[Replace, ...]
     kind: int
+
+
+class Blocks(Dimension):
+    """A level is the indices of the branches that go."""
+
+    option = key = state_key = "blocks"
+    removes_weights = True
+    unasked = ()
+
+    def __init__(self, specimen: Specimen) -> None:
+        found, self.protected = find_branches(specimen.model, specimen.example, specimen.tape, specimen.ignored)
+        # A layer that may lose only part of itself must stay.
+        self.branches = [one for one in found if all(specimen.limits.get(name, 1) == 1 for name in one.tensors)]
+        if not found and not self.protected:
+            self.refuse("the model adds no branch to that branch's own input")
+
+    @property
+    def deepest(self) -> Level:
+        return tuple(range(len(self.branches))) or None
+
+    def ladder(self, batches: Batches, cost: Callable[[Level], float], idle: Collection[str]) -> Ladder:
+        return _Ranked(self.branches, batches, cost, idle)
+
+    def plan(self, level: Level) -> Plan:
+        return removal(self.branches[index] for index in level)
+
+    def zeroed(self, level: Level) -> list[str]:
+        return [name for index in level for name in self.branches[index].tensors]
+
+    def to_state(self, level: Level) -> Any:
+        return [self.branches[index].name for index in level]
+
+    def from_state(self, saved: Any, applied: Plan) -> Level:
+        known = {branch.name: index for index, branch in enumerate(self.branches)}
+        if lost := [name for name in saved if name not in known]:
+            raise LookupError(", ".join(lost[:5]))
+        return tuple(known[name] for name in saved)
+
+    def summary(self, level: Level, removed: Collection[str]) -> Any:
+        return [
+            {"name": branch.name, "modules": [edit.name for edit in branch.edits], "removed": index in (level or ())}
+            for index, branch in enumerate(self.branches)
+        ]
+
+    def phrase(self, level: Level) -> str:
+        return f"{len(level)} of {len(self.branches)} blocks removed"
+
+    @staticmethod
+    def describe(summary: Summary) -> str | None:
+        gone = [block["name"] for block in summary if block["removed"]]
+        return f"Removed {len(gone)} of {len(summary)} blocks: {', '.join(gone)}." if gone else None
+
+    @staticmethod
+    def describe_reach(summary: Summary) -> str | Table:
+        return [("Block", "Modules that go with it"), *((one["name"], ", ".join(one["modules"])) for one in summary)]
+
+
+class _Ranked(Ladder):
+    """Each rung removes one more branch. They are ranked only as far as the planner asks."""
+
+    def __init__(
+        self, branches: list[Branch], batches: Batches, cost: Callable[[Level], float], idle: Collection[str]
+    ) -> None:
+        self._branches, self._batches, self._cost, self._idle = branches, batches, cost, idle
+        self.rungs, self._order, self._ranking = len(branches), list[int](), self._rank()
+
+    def level(self, rung: int) -> Level:
+        try:
+            self._order += islice(self._ranking, max(0, rung - len(self._order)))
+        except BaseException:  # that ends the generator, and a search goes on to other budgets
+            self._order, self._ranking = [], self._rank()
+            raise
+        return tuple(sorted(self._order[:rung])) or None
+
+    def estimate(self, rung: int) -> float:
+        return max(1 - sum(self._savings[index] for index in self.level(rung) or ()), 1e-4)
+
+    @property
+    def floor(self) -> float:
+        return 1 - 1.2 * sum(self._savings)
+
+    def stops(self, enough: int) -> list[int]:
+        return [enough - 1, enough // 2]
+
+    @cached_property
+    def _savings(self) -> list[float]:
+        """Each branch's share of the dense cost. Branches of a kind are priced together, which noise blurs less."""
+        kinds = defaultdict(list)
+        for index, branch in enumerate(self._branches):
+            kinds[branch.kind].append(index)
+        each = {kind: (1 - self._cost(tuple(own))) / len(own) for kind, own in kinds.items()}
+        return [max(0 if is_within(one.name, self._idle) else each[one.kind], 1e-4) for one in self._branches]
+
+    def _rank(self) -> Iterator[int]:
+        yield from rank_branches(self._batches, [branch.tensors for branch in self._branches], self._savings)
 
 
 def removal(branches: Iterable[Branch]) -> Plan:

@@ -1,0 +1,12 @@
+"""The structural cuts other than widths, one file each. CONTRIBUTING.md shows how to add one."""
+
+from prune_kit.dimensions.blocks import Blocks
+from prune_kit.dimensions.dimension import Dimension
+from prune_kit.dimensions.first_token import FirstTokenOnly
+from prune_kit.dimensions.resolution import Resolution
+from prune_kit.dimensions.upsampling import Upsampling
+
+__all__ = ["KINDS", "Dimension"]
+
+# In a mix, one stops short of the target, and the next makes up the rest. Edits are also made in this order.
+KINDS: tuple[type[Dimension], ...] = Upsampling, Resolution, Blocks, FirstTokenOnly

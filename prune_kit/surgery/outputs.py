@@ -1,0 +1,75 @@
+"""Bringing a module's outputs back to the caller's size and pixels.
+
+A rule is a dict of plain values. It is for the output with `ndim` axes that has `place` others like it before it, so
+that a loss in front of the outputs, or hidden states after them, change nothing. Its `kind` is one of these:
+
+- "map": `axis` and the next are a grid whose sides are `(side + offset) // down * up`, for the sides of the image.
+- "tokens": `axis` is such a grid, flattened.
+- "pixels": `columns` has "x", "y" or "-" for each entry of the last axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prune_kit.surgery.images import Size, mapped, scaled_map
+
+Rule = Mapping[str, Any]
+
+
+def grid(rule: Rule, size: Sequence[int]) -> Size:
+    height, width = ((side + rule["offset"]) // rule["down"] * rule["up"] for side in size)
+    return height, width
+
+
+def restored(output: Any, rules: Sequence[Rule], given: Size, used: Size) -> Any:
+    """`output`, which came from an image of the size `used`, as it would be for the size `given`."""
+    seen: dict[int, int] = {}
+
+    def restore(tensor: Tensor) -> Tensor:
+        place = seen.get(tensor.ndim, 0)
+        seen[tensor.ndim] = place + 1
+        for rule in rules:
+            if rule["ndim"] == tensor.ndim and rule["place"] == place:
+                return _restored(tensor, rule, given, used)
+        return tensor
+
+    return mapped(output, restore) if rules else output
+
+
+def _restored(values: Tensor, rule: Rule, given: Size, used: Size) -> Tensor:
+    if rule["kind"] == "pixels":
+        factors = {"y": given[0] / used[0], "x": given[1] / used[1], "-": 1}
+        # A tensor of the factors would be copied from the host, which a CUDA graph can't hold.
+        scaled = torch.stack([one * factors[axis] for one, axis in zip(values.unbind(-1), rule["columns"])], -1)
+        return scaled if values.is_floating_point() else scaled.round().to(values.dtype)
+    axis, small = rule["axis"], grid(rule, used)
+    if rule["kind"] == "map":
+        return _enlarged(values, axis, grid(rule, given))
+    if values.shape[axis] != small[0] * small[1]:  # this call returns something else in that place
+        return values
+    return _enlarged(values.unflatten(axis, small), axis, grid(rule, given)).flatten(axis, axis + 1)
+
+
+def _enlarged(values: Tensor, axis: int, size: Size) -> Tensor:
+    if axis == values.ndim - 2:
+        return scaled_map(values, size)
+    return scaled_map(values.movedim((axis, axis + 1), (-2, -1)), size).movedim((-2, -1), (axis, axis + 1))
+
+
+def is_rule(rule: Any) -> bool:
+    """Whether a file's rule is one that can be followed."""
+    if not isinstance(rule, dict) or rule.get("kind") not in ("map", "tokens", "pixels"):
+        return False
+    if rule["kind"] == "pixels":
+        fits = isinstance(rule.get("columns"), str) and set(rule["columns"]) <= set("xy-")
+    else:
+        fits = (
+            all(type(rule.get(key)) is int for key in ("axis", "up", "down", "offset"))
+            and min(rule["up"], rule["down"]) > 0
+        )
+    return fits and all(type(rule.get(key)) is int for key in ("ndim", "place"))

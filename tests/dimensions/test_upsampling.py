@@ -1,0 +1,152 @@
+"""A decoder whose last stages stay at a lower resolution."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from prune_kit import Pruner, load, prune, save, search
+from prune_kit.planning import planner
+from prune_kit.reporting.text import describe_cut
+from prune_kit.surgery.low_resolution import LowResolution
+from tests.dimensions.models import ENLARGEMENTS, UNet, smooth
+from tests.helpers import Net, conv, macs, randomise_norms, relative_error
+
+pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
+UPSAMPLING = {"dimensions": ["upsampling"], "recover": 0, "verbose": False}
+
+
+class Written(TorchDispatchMode):
+    """The shapes of the maps that a forward makes. Their size is also a clock that nothing disturbs."""
+
+    def __init__(self, model, *inputs):
+        super().__init__()
+        self.shapes = []
+        with torch.no_grad(), self:
+            model(*inputs)
+        self.seconds = 1e-9 * sum(shape.numel() for shape in self.shapes)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.shapes += [result.shape] if isinstance(result, torch.Tensor) and result.ndim == 4 else []
+        return result
+
+
+def by_hand(model, x, factor):
+    maps = model.encode(x)
+    y = maps[2]
+    for up, skip in zip(model.ups, maps[1::-1]):
+        large = up.enlarge(y) if isinstance(up.enlarge, nn.Module) else up.enlarge(y, skip)
+        if skip.shape[2] > x.shape[2] // factor:
+            is_learnt = isinstance(up.enlarge, nn.ConvTranspose2d | nn.Sequential)
+            large, skip = F.avg_pool2d(large, 2) if is_learnt else y, F.adaptive_avg_pool2d(skip, y.shape[2:])
+        y = up.layer(large + skip if up.adds else torch.cat([large, skip], 1))
+    return F.interpolate(model.head(y), x.shape[2:], mode="bilinear")
+
+
+@pytest.mark.parametrize("enlargement", ENLARGEMENTS)
+@pytest.mark.parametrize(("factor", "adds"), [(2, False), (4, True)])
+def test_it_equals_the_decoder_written_by_hand_and_never_makes_the_large_map(enlargement, factor, adds, tmp_path):
+    dense = randomise_norms(UNet(enlargement, adds)).eval()
+    reach = Pruner(dense, smooth(1), keep_macs=1.0, dimensions="upsampling").summary()["macs"]
+    keep = 0.9 if factor == 2 else 1.001 * reach["minimum"] / reach["dense"]
+    pruner = Pruner(copy.deepcopy(dense), smooth(1), keep_macs=keep, dimensions="upsampling", recover=0)
+    pruner.step(1.0, calibration=[smooth(4)])
+    small, x = pruner.shrink(), smooth(2, 24, 40)
+    assert pruner.summary()["upsampling"] == {"factor": factor, "maximum": 4}
+    assert f"stops at 1/{factor}" in " ".join(describe_cut(pruner.summary()))
+    assert type(small) is UNet and relative_error(small(x), by_hand(dense, x, factor)) < 1e-5
+    of_the_encoder = Written(dense.encode, x).shapes.count((2, 8, 24, 40))
+    large = [shape for shape in Written(small, x).shapes if shape[2:] == (24, 40)]
+    assert large == [(2, 8, 24, 40)] * of_the_encoder + [(2, 5, 24, 40)]
+    save(small, tmp_path / "small.safetensors")
+    assert torch.equal(load(UNet(enlargement, adds), tmp_path / "small.safetensors").eval()(x), small(x))
+    small.train()(x).square().mean().backward()
+    assert all(weight.grad is not None for weight in small.parameters())
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(2, 2, 0), (4, 2, 1), (4, 4, 0), (8, 4, 2), (3, 3, 0)])
+def test_a_transposed_conv_gives_the_average_of_each_cell(size, stride, padding):
+    up, x = nn.ConvTranspose2d(4, 6, size, stride, padding, groups=2), torch.randn(2, 4, 5, 7)
+    with LowResolution(5, 7):
+        small = up(x)
+    torch.testing.assert_close(small, F.avg_pool2d(up(x), stride))
+
+
+@pytest.mark.parametrize(("enlargement", "adds"), list(zip(ENLARGEMENTS, [False, True] * 3)))
+def test_a_mix_with_a_resize_enlarges_once_and_compiles(enlargement, adds):
+    dense, x = UNet(enlargement, adds).eval(), smooth(2)
+    both = {"dimensions": ["resolution", "upsampling"]}
+    reach = Pruner(dense, x, keep_macs=1.0, **both).summary()["macs"]
+    small = prune(dense, x, [smooth(4)], keep_macs=1.5 * reach["minimum"] / reach["dense"], **UPSAMPLING | both)
+    assert [shape[2] for shape in Written(small, x).shapes if shape[1] == 5] in ([2, 32], [3, 32], [4, 32])
+    torch.compiler.reset()
+    for other in (torch.compile(small, backend="eager", fullgraph=True), torch.export.export(small, (x,)).module()):
+        torch.testing.assert_close(other(x), small(x))
+
+
+def test_mixes_that_look_bad_before_recovery_are_tried(monkeypatch):
+    tried, final_loss = [], planner.Planner._final_loss
+    monkeypatch.setattr(planner.Planner, "_final_loss", lambda own, one: tried.append(one) or final_loss(own, one))
+    dense, x = UNet("function").eval(), smooth(1, 64)
+    options = UPSAMPLING | {"dimensions": ["resolution", "upsampling"], "recover": 1}
+    small = prune(dense, x, [smooth(16, 64)], speedup=3, runtime=lambda *call: Written(*call).seconds, **options)
+    assert Written(dense, x).seconds >= 3 * Written(small, x).seconds
+    assert {frozenset(dict(one.choice.levels)) for one in tried} == {
+        frozenset(["resolution"]),
+        frozenset(["resolution", "upsampling"]),
+    }
+
+
+def test_a_search_names_it_beside_the_plain_resize():
+    options = {"runtime": lambda *call: Written(*call).seconds, "recover": 0, "speedups": [1.3]}
+    found = search(UNet().eval(), smooth(1), [smooth(16)], dimensions=["upsampling"], **options)
+    assert [point.cut for point in found.points] == ["", "last stages at 1/2 of their size"]
+
+
+def with_a_second_head(net, x):
+    y = net.last(F.interpolate(net.first(x), scale_factor=2))
+    return {"out": y, "aux": y[:, :1], "size": y.mean()} if net.training else {"out": y, "labels": y.argmax(1)}
+
+
+def test_label_maps_and_outputs_of_training_keep_their_size():
+    dense, x = Net(with_a_second_head, first=conv(3, 4, stride=2), last=conv(4, 9)).eval(), smooth(2, 30, 21)
+    small = prune(dense, smooth(1), [smooth(4)], keep_macs=0.5, **UPSAMPLING)
+    for training in (False, True):
+        ours, theirs = (model.train(training)(x) for model in (small, dense))
+        assert [(one.shape, one.dtype) for one in ours.values()] == [(one.shape, one.dtype) for one in theirs.values()]
+
+
+def test_a_second_cut_goes_further():
+    dense, x = UNet().eval(), smooth(1)
+    small = prune(dense, x, [smooth(4)], keep_macs=0.9, **UPSAMPLING)
+    smaller = prune(small, x, [smooth(4)], keep_macs=0.9, **UPSAMPLING)
+    assert macs(smaller, x) < 0.9 * macs(small, x) and relative_error(smaller(x), by_hand(dense, x, 4)) < 1e-5
+
+
+def cropping(net, x):
+    y = F.interpolate(net.first(x), scale_factor=2)
+    return net.last(y + x[:, :, : y.shape[2], : y.shape[3]])
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda net, x: F.interpolate(net.last(net.first(x)), scale_factor=2), "no layer works on an enlarged map"),
+        (lambda net, x: net.last(net.first(F.interpolate(x, scale_factor=2))), "no layer works on an enlarged map"),
+        (lambda net, x: net.last(F.interpolate(net.first(x), scale_factor=2)).mean((2, 3)), "returns no map"),
+        (cropping, "padded or cropped"),
+    ],
+)
+def test_where_it_cannot_be_cut_it_says_why(forward, reason):
+    with pytest.raises(ValueError, match=f"(?s)nothing to prune.*upsampling: .*{reason}"):
+        prune(
+            Net(forward, first=conv(3, 3, stride=2), last=conv(3, 2)),
+            smooth(1),
+            [smooth(4)],
+            keep_macs=0.9,
+            **UPSAMPLING,
+        )
