@@ -65,7 +65,7 @@ class Engine:
             if options.speedup:
                 raise ValueError("speedup can't be used with a sharded model. Give keep_macs instead.")
             model = plain_copy(model)  # gathered once, for the analysis
-        self.analysis = Analysis(model, example, options.ignore)
+        self.analysis = Analysis(model, example, options.ignore, options.portable)
         limits = self.analysis.limits(options.limits)
         channels = MixedPruning if options.calibrated_dimensions else ChannelPruning
         kind = channels if options.granularity == "channel" else WeightPruning
@@ -305,6 +305,8 @@ class Engine:
             raise ValueError(
                 f"The state was saved with granularity={saved['granularity']!r}, not {now['granularity']!r}."
             )
+        if saved.get("portable", False) != now["portable"] and state["progress"]:
+            raise ValueError(f"The state was saved with portable={not now['portable']}, so use that again.")
         before = [name for name in saved.get("dimensions", ()) if name not in WIDTHS]
         # The "all" of an earlier release had fewer dimensions.
         was_all = state["format_version"] < FORMAT_VERSION and self.options.dimensions == DIMENSIONS

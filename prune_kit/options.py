@@ -46,6 +46,7 @@ class Options:
     recover: int | None = None
     task: TaskOption = None
     effort: str = "normal"
+    portable: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -75,6 +76,12 @@ class Options:
             raise ValueError("runtime says how speedup is timed, so it needs speedup as the target.")
         if self.dimensions != WIDTHS and self.granularity != "channel":
             raise ValueError(f"dimensions needs granularity='channel', not {self.granularity!r}.")
+        if not isinstance(self.portable, bool):
+            raise TypeError(f"portable must be True or False; got {self.portable!r}.")
+        if self.portable and self.granularity != "channel":
+            raise ValueError(
+                f"portable needs granularity='channel'. With {self.granularity!r}, no shape changes anyway."
+            )
         if self.recover is not None:
             check_count("recover", self.recover, 0)
         if self.sparsity and not self.cuts_widths and not any(kind.removes_weights for kind in self._kinds):
@@ -126,7 +133,7 @@ class Options:
     @property
     def live_dimensions(self) -> list[str]:
         """Those asked for that change the live model before any shrink."""
-        return sorted(kind.option for kind in self._kinds if kind.is_live)
+        return [] if self.portable else sorted(kind.option for kind in self._kinds if kind.is_live)
 
     @property
     def _kinds(self) -> list[type[Dimension]]:
@@ -193,7 +200,7 @@ def _plain(value: Any) -> Any:
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
-    if isinstance(value, Real):
+    if isinstance(value, Real) and not isinstance(value, bool):
         return int(value) if isinstance(value, Integral) else float(value)
     return getattr(value, "__qualname__", type(value).__qualname__) if callable(value) else value
 

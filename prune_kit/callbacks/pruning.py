@@ -56,6 +56,7 @@ class PruningCallback(Callback):
         task: What the outputs mean: classification, segmentation, detection, tokens, embedding or regression.
             Also a dict of those by output name, or a loss function. By default it is inferred.
         effort: How much work a refit may take: quick, normal or thorough.
+        portable: Make only cuts that a Hugging Face config can describe, so that plain transformers opens the result.
         start_epoch: The epoch at whose start pruning begins.
         end_epoch: The epoch from whose start the target holds.
         start_step: As start_epoch, in optimizer steps.
@@ -91,6 +92,7 @@ class PruningCallback(Callback):
         recover: int | None = None,
         task: Callable[..., Tensor] | dict[Any, Any] | str | None = None,
         effort: str = "normal",
+        portable: bool = False,
         start_epoch: int | None = None,
         end_epoch: int | None = None,
         start_step: int | None = None,

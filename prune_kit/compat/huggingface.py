@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 # In config.json, this names the file of weights. `from_pretrained` refuses any other text there, and quotes it.
@@ -28,6 +31,28 @@ def pretrained_models(model: nn.Module) -> dict[str, Any]:
 def built_from(kind: Any, config: Any, **arguments: Any) -> Any:
     """A model with fresh weights, of the config's dtype. The config is left alone."""
     return kind._from_config(copy.deepcopy(config), **arguments).eval()
+
+
+def built_like(model: Any, config: Any) -> Any:
+    """A model of the same class and attention code. Its weights hold whatever was in memory, which is quick."""
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights(), torch.random.fork_rng(devices=[]):
+        return built_from(type(model), config, attn_implementation=model.config._attn_implementation)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers has much to say about a config that is merely tried."""
+    from transformers import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def in_own_format(model: Any, saved: Mapping[str, Any]) -> dict[str, Any]:

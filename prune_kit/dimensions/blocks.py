@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prune_kit.calibration.batches import Batches
 from prune_kit.dimensions.dimension import Dimension, Ladder, Level, Specimen, Summary, Table
 from prune_kit.graph.groups import Protected
 from prune_kit.graph.tape import SUMS, ModuleCall, Tape, Value
-from prune_kit.importance.branches import rank_branches
+from prune_kit.importance.branches import Switch, rank_branches
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example, training_calls
 from prune_kit.model.naming import is_within, layer_name, named_modules, named_tensors, plain_name
@@ -57,7 +59,7 @@ class Blocks(Dimension):
         return tuple(range(len(self.branches))) or None
 
     def ladder(self, batches: Batches, cost: Callable[[Level], float], idle: Collection[str]) -> Ladder:
-        return _Ranked(self.branches, batches, cost, idle)
+        return RankedBranches(self.branches, batches, cost, idle)
 
     def plan(self, level: Level) -> Plan:
         return removal(self.branches[index] for index in level)
@@ -93,12 +95,18 @@ class Blocks(Dimension):
         return [("Block", "Modules that go with it"), *((one["name"], ", ".join(one["modules"])) for one in summary)]
 
 
-class _Ranked(Ladder):
+class RankedBranches(Ladder):
     """Each rung removes one more branch. They are ranked only as far as the planner asks."""
 
     def __init__(
-        self, branches: list[Branch], batches: Batches, cost: Callable[[Level], float], idle: Collection[str]
+        self,
+        branches: list[Branch],
+        batches: Batches,
+        cost: Callable[[Level], float],
+        idle: Collection[str],
+        switch: Switch | None = None,
     ) -> None:
+        self._switch = switch or self._zeroed
         self._branches, self._batches, self._cost, self._idle = branches, batches, cost, idle
         self.rungs, self._order, self._ranking = len(branches), list[int](), self._rank()
 
@@ -130,7 +138,18 @@ class _Ranked(Ladder):
         return [max(0 if is_within(one.name, self._idle) else each[one.kind], 1e-4) for one in self._branches]
 
     def _rank(self) -> Iterator[int]:
-        yield from rank_branches(self._batches, [branch.tensors for branch in self._branches], self._savings)
+        yield from rank_branches(self._batches, self._switch, self._savings)
+
+    @contextmanager
+    def _zeroed(self, model: nn.Module, index: int) -> Iterator[None]:
+        """The tensors' values belong to the dense model, and stay as they are."""
+        tensors = named_tensors(model)
+        before = [(tensors[name], tensors[name].data) for name in self._branches[index].tensors]
+        for tensor, values in before:
+            tensor.data = torch.zeros_like(values)
+        yield
+        for tensor, values in before:
+            tensor.data = values
 
 
 def removal(branches: Iterable[Branch]) -> Plan:

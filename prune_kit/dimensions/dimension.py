@@ -13,6 +13,7 @@ from prune_kit.calibration.batches import Batches
 from prune_kit.graph.groups import Protected
 from prune_kit.graph.tape import Tape
 from prune_kit.model.example import Example
+from prune_kit.portable.configs import Configs
 from prune_kit.surgery.plan import Plan
 
 Level = Any  # how far a dimension is cut, as a hashable plain value. None is not at all.
@@ -29,6 +30,7 @@ class Specimen:
     tape: Tape
     ignored: Collection[str]
     limits: Mapping[str, float]
+    configs: Configs | None = None  # with portable=True
 
 
 class Ladder:
@@ -102,6 +104,10 @@ class Dimension(ABC):
     def zeroed(self, level: Level) -> list[str]:
         """The tensors whose zeros stand for the cut until the shrink."""
         return []
+
+    def bypass(self, level: Level) -> Plan:
+        """Where those zeros are not enough, the edits that switch the rest off in the live model."""
+        return Plan()
 
     def to_state(self, level: Level) -> Any:
         return level

@@ -7,7 +7,7 @@ so that any of them saves as much as any other.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -51,6 +51,15 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Tie:
+    """Groups, by their index, that must all keep the fraction `level / whole`, for one of the falling `levels`."""
+
+    groups: tuple[int, ...]
+    whole: int
+    levels: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Graph:
     groups: list[Group]
     protected: list[Protected]
@@ -63,6 +72,7 @@ class Graph:
     attributes: list[Attribute] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)  # with units in the place of ids
     macs: int = 0
+    ties: list[Tie] = field(default_factory=list)
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -93,6 +103,34 @@ class Graph:
         """For each group on `axis`, how many positions one of its units takes."""
         groups, counts = np.unique(self.group_of_unit[axis.units[axis.units != FIXED]], return_counts=True)
         return dict(zip(groups.tolist(), (counts // self.sizes[groups]).tolist()))
+
+
+def restricted(graph: Graph, ties: list[Tie], reasons: Mapping[int, str]) -> Graph:
+    """The graph with these ties, in which the groups that have one of `reasons` stay whole."""
+    groups: list[Group] = []
+    unit_of, index_of, protected = np.full(graph.sizes.sum() + 1, FIXED), {}, []
+    macs = np.zeros(len(graph.groups))
+    for axis in graph.axes:
+        for index, positions in graph.positions_per_unit(axis).items() if axis.tensor in graph.weights else ():
+            macs[index] += graph.weights[axis.tensor].macs * positions * graph.sizes[index] / len(axis.units)
+    for index, group in enumerate(graph.groups):
+        if index in reasons:
+            protected.append(Protected(group.name, group.layers, group.width, reasons[index], round(macs[index])))
+            continue
+        index_of[index], first = len(groups), groups[-1].units.stop if groups else 0
+        groups.append(replace(group, units=range(first, first + len(group.units))))
+        unit_of[group.units] = groups[-1].units
+    axes = [replace(axis, units=unit_of[axis.units]) for axis in graph.axes]
+    attributes = [replace(attribute, units=unit_of[attribute.units]) for attribute in graph.attributes]
+    return replace(
+        graph,
+        groups=groups,
+        protected=graph.protected + protected,
+        axes=[axis for axis in axes if (axis.units != FIXED).any()],
+        attributes=[attribute for attribute in attributes if (attribute.units != FIXED).any()],
+        terms=[term._replace(widths=[unit_of[units] for units in term.widths]) for term in graph.terms],
+        ties=[replace(tie, groups=tuple(index_of[index] for index in tie.groups)) for tie in ties],
+    )
 
 
 def _signatures(channels: Channels, root: Ids) -> np.ndarray:

@@ -8,6 +8,7 @@ ALL_TOGETHER = "they can only be removed all together"
 DEPENDS = "the model depends on this width"
 COMPUTED = "its weight is computed (spectral norm, standardisation, a parametrization or an earlier pruning mask)"
 NEVER_RUNS = "the example input never runs it"
+NO_FIELD = "no field of the config describes this width alone"
 
 NO_RULE = "uses them in a way that no rule covers"
 RULE_FAILS = "is called in a way that its rule fails on"
@@ -38,6 +39,7 @@ REMEDIES = {
     "no multiple of 4": "pad the layer's inputs to a multiple of 4, or use granularity='weight'",
     "transposed convolutions": "use granularity='weight'",
     "could not be traced": "let the example run in training mode too, for instance by passing its targets",
+    "portable=True": "add 'blocks' to `dimensions`, or leave out portable=True and open the folder with prune_kit",
     DEPENDS: "give a reshape -1 or an integer attribute of the module as this size, and store any factor as a constant",
     OUTPUT: "return only what is needed, if this result is not",
     UNREAD: "give an example that reaches the layers that read them",

@@ -3,53 +3,40 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 
-import torch
-from torch import Tensor
+from torch import nn
 from tqdm.auto import tqdm
 
 from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.budget import BRANCHES
 from prune_kit.calibration.judge import Judge
 from prune_kit.model.copying import light_copy
-from prune_kit.model.naming import named_tensors
 
 # All branches share this many passes over the data, so that the work is linear in the depth.
 PASSES, FEWEST_SAMPLES = 4, 4
 SECOND_LOOKS = 2  # for each branch that goes
+Switch = Callable[[nn.Module, int], AbstractContextManager[None]]  # a context in which that branch is switched off
 
 
-def rank_branches(batches: Batches, branches: Sequence[Sequence[str]], savings: Sequence[float]) -> Iterator[int]:
-    """Next is the branch that adds the least loss for what it saves, given those that have gone.
-
-    A branch is given as the tensors whose zeros switch it off.
-    """
+def rank_branches(batches: Batches, without: Switch, savings: Sequence[float]) -> Iterator[int]:
+    """Next is the branch that adds the least loss for what it saves, given those that have gone."""
     # Nothing is fitted here, so the larger part of the data can judge.
     total = min(PASSES * batches.samples, batches.budget.samples(BRANCHES) / (1 + SECOND_LOOKS / 2))
-    judge = Judge(batches, batches.some(batches.fitted, max(total // len(branches), FEWEST_SAMPLES)), tf32=True)
-    tensors = named_tensors(model := light_copy(batches.reference))
-
-    def switch_off(index: int) -> list[tuple[Tensor, Tensor]]:
-        """Returns each tensor with its values, which belong to the dense model and stay as they are."""
-        before = [(tensors[name], tensors[name].data) for name in branches[index]]
-        for tensor, values in before:
-            tensor.data = torch.zeros_like(values)
-        return before
+    judge = Judge(batches, batches.some(batches.fitted, max(total // len(savings), FEWEST_SAMPLES)), tf32=True)
+    model, gone = light_copy(batches.reference), ExitStack()
 
     def loss_without(index: int) -> float:
-        before, loss = switch_off(index), judge.loss(model)
-        for tensor, values in before:
-            tensor.data = values
-        return min(loss, 1e30)
+        with without(model, index):
+            return min(judge.loss(model), 1e30)
 
     first = [
-        loss_without(index)
-        for index in tqdm(range(len(branches)), "Ranking blocks", leave=False, delay=2, disable=None)
+        loss_without(index) for index in tqdm(range(len(savings)), "Ranking blocks", leave=False, delay=2, disable=None)
     ]
     queue, loss = [(after / savings[index], index, after) for index, after in enumerate(first)], 0.0
     heapq.heapify(queue)
-    measured = set(range(len(branches)))
+    measured = set(range(len(savings)))
     while queue:
         # Removing one seldom makes another cheaper, so only the head of the queue needs measuring again.
         while queue[0][1] not in measured and len(measured) < SECOND_LOOKS:
@@ -59,6 +46,6 @@ def rank_branches(batches: Batches, branches: Sequence[Sequence[str]], savings: 
         queue.remove(best := min(entry for entry in queue if entry[1] in measured))
         heapq.heapify(queue)
         _, index, loss = best
-        switch_off(index)
+        gone.enter_context(without(model, index))
         measured = set()
         yield index

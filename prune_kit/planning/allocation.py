@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from prune_kit.planning.costs import Cost
+from prune_kit.planning.ties import Leaders
 from prune_kit.planning.widths import ROUNDING, WidthSteps
 
 CLOSE_ENOUGH = 0.02  # of the dense cost; a wider gap below the budget is worth a longer search
@@ -37,6 +38,9 @@ class Allocator:
 
     def evenly(self, budget: float) -> np.ndarray:
         """What coarse steps leave of the budget is shared out. One group takes it all only if nothing else lands."""
+        if self.steps.is_tied:
+            leaders, allocator = self._for_leaders()
+            return leaders.widths(allocator.evenly(budget))
         steps, cost, priority = self.steps, self.cost, self.steps.evenly()
 
         def cut_by(share: float) -> np.ndarray:
@@ -50,6 +54,9 @@ class Allocator:
 
     def by_loss(self, budget: float, losses: np.ndarray, measured: bool) -> np.ndarray:
         """The steps that lose the least for what they save go first. `losses` is for a unit on each step."""
+        if self.steps.is_tied:
+            leaders, allocator = self._for_leaders()
+            return leaders.widths(allocator.by_loss(budget, leaders.summed(losses), measured))
         steps, cost, even, kept = self.steps, self.cost, self.evenly(budget), self.start
         share = MEASURED_EVEN_SHARE if measured and even.sum() > DEEP_CUT * steps.sizes.sum() else EVEN_SHARE
         floor = np.maximum(self.floor, steps.at_least(share * even))
@@ -61,6 +68,10 @@ class Allocator:
         close = budget - self.slack * cost.total(steps.sizes)
         lands = min(cost.total(even), close) <= cost.total(kept) <= budget * ROUNDING
         return self._with_free_units(kept if lands else even)
+
+    def _for_leaders(self) -> tuple[Leaders, Allocator]:
+        leaders = Leaders(self.steps, self.cost, self.start, self.floor)
+        return leaders, Allocator(leaders.steps, leaders, leaders.start, leaders.floor, self.slack)
 
     def _with_free_units(self, kept: np.ndarray) -> np.ndarray:
         """Widen a group wherever that costs nothing, as up to the edge of a hardware tile."""
@@ -93,6 +104,9 @@ class Allocator:
 
     def in_order(self, budget: float, priority: np.ndarray) -> np.ndarray:
         """The lowest priority goes first. Priorities must not fall along a group's steps."""
+        if self.steps.is_tied:
+            leaders, allocator = self._for_leaders()
+            return leaders.widths(allocator.in_order(budget, leaders.averaged(priority)))
         steps, cost, start = self.steps, self.cost, self.start
         budget *= ROUNDING
         allowed = steps.down_to(self.floor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 from torch import nn
@@ -16,6 +17,8 @@ from prune_kit.model.example import Example
 from prune_kit.model.naming import Pattern, tensors_matching
 from prune_kit.model.samples import rows_of
 from prune_kit.planning.channel_analysis import ChannelAnalysis, analyse
+from prune_kit.portable.configs import Configs
+from prune_kit.surgery.plan import Plan
 
 
 class Analysis:
@@ -24,10 +27,13 @@ class Analysis:
     `ignored` names the tensors whose own channels stay whole.
     """
 
-    def __init__(self, model: nn.Module, example: Example, ignore: Sequence[Pattern] = ()) -> None:
+    def __init__(
+        self, model: nn.Module, example: Example, ignore: Sequence[Pattern] = (), portable: bool = False
+    ) -> None:
         self.model, self.example = model, example
         self.ignored = {name for pattern in ignore for name in tensors_matching(model, pattern, "ignore")}
         self._found: dict[type[Dimension], Dimension] = {}
+        self.configs = Configs(model, self.small_example) if portable else None
 
     def limits(self, by_pattern: Mapping[Pattern, float]) -> dict[str, float]:
         """`max_sparsity` by tensor. A later pattern overrides an earlier one."""
@@ -38,7 +44,19 @@ class Analysis:
 
     @cached_property
     def channels(self) -> ChannelAnalysis:
-        return analyse(self.model, self.example, self.ignored)
+        found = analyse(self.model, self.example, self.ignored)
+        if self.configs is None:
+            return found
+        graph = self.configs.restricted(self.model, found.graph)
+        return replace(found, graph=graph, protected=graph.protected[len(found.graph.protected) :] + found.protected)
+
+    def described(self, plan: Plan) -> Plan:
+        """With portable=True, the plan also notes the config that gives its result."""
+        return self.configs.described(plan) if self.configs else plan
+
+    def check_described(self, model: nn.Module, plan: Plan) -> None:
+        if self.configs:
+            self.configs.check(model, plan)
 
     @cached_property
     def small_example(self) -> Example:
@@ -55,5 +73,7 @@ class Analysis:
 
     def dimension(self, kind: type[Dimension], limits: Mapping[str, float]) -> Dimension:
         if kind not in self._found:
-            self._found[kind] = kind(Specimen(self.model, self.small_example, self._tape, self.ignored, limits))
+            self._found[kind] = kind(
+                Specimen(self.model, self.small_example, self._tape, self.ignored, limits, self.configs)
+            )
         return self._found[kind]

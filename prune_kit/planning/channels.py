@@ -191,9 +191,16 @@ class ChannelPruning(Strategy):
         return self._views
 
     def plan(self) -> Plan:
+        return self._analysis.described(self.narrowing())
+
+    def narrowing(self) -> Plan:
         return slicing(self.graph, self.keep, self._analysis.model)
 
     def check_shrink(self, model: nn.Module) -> None:
+        self.check_narrowing(model)
+        self._analysis.check_described(model, self.narrowing())
+
+    def check_narrowing(self, model: nn.Module) -> None:
         fault = shrink_fault(model, self.graph, self.keep, self._analysis.example, self._found.training)
         if fault:
             raise ShrinkError(fault, "Add the layers that feed this place to `ignore`.")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from prune_kit.dimensions import KINDS
+from prune_kit.dimensions import KINDS, PORTABLE
 from prune_kit.dimensions.dimension import Dimension, Level
 from prune_kit.graph.groups import Protected
 from prune_kit.graph.tracer import trace
@@ -21,7 +21,7 @@ from prune_kit.model.layers import find_layers
 from prune_kit.model.naming import is_within, named_tensors
 from prune_kit.options import TARGETS, Options
 from prune_kit.planning.analysis import Analysis
-from prune_kit.planning.channels import ChannelPruning
+from prune_kit.planning.channels import DEFAULT_ROUNDINGS, ChannelPruning
 from prune_kit.planning.costs import Cost, LinearCost, TensorCost, channel_count, mac_cost, parameter_counts
 from prune_kit.recovery.repair import Cut
 from prune_kit.surgery.equivalence import ShrinkError, plan_fault
@@ -60,8 +60,11 @@ class Dimensions:
             # A dimension that is asked for alone is cut alone.
             if kind.option not in options.dimensions or (kind.is_free and len(options.dimensions) == 1):
                 continue
-            if kind.removes_weights or not counts_weights:
-                self.asked.append(analysis.dimension(kind, limits))
+            if options.portable and kind not in PORTABLE:
+                why = "portable=True, and no config describes it"
+                self.protected += [] if kind.is_free else [Protected(kind.option, (), 0, why)]
+            elif kind.removes_weights or not counts_weights:
+                self.asked.append(analysis.dimension(PORTABLE[kind] if options.portable else kind, limits))
                 self.protected += self.asked[-1].protected
             elif not kind.is_free:
                 self.protected.append(Protected(kind.option, (), 0, f"it does nothing for {target}"))
@@ -78,7 +81,8 @@ class Dimensions:
         no_target = dict.fromkeys(TARGETS) | {
             "sparsity": 0.0,
             "runtime": "eager",
-            "round_to": self.options.round_to or 1,
+            # Whole layers are coarse, and one odd width for all that are left would be slow.
+            "round_to": self.options.round_to or (DEFAULT_ROUNDINGS[0] if self.options.portable else 1),
         }
         for options in (self.options, replace(self.options, **no_target)):  # type: ignore[arg-type]
             with suppress(ValueError):
@@ -91,6 +95,10 @@ class Dimensions:
     def live(self, choice: Choice) -> Plan:
         """The edits that no mask can stand for."""
         return sum((one.plan(level) for one, level in self.chosen(choice) if one.is_live), Plan())
+
+    def masking(self, choice: Choice) -> Plan:
+        """All that the live model gets beside its masks."""
+        return sum((one.bypass(level) for one, level in self.chosen(choice)), self.live(choice))
 
     def removal(self, choice: Choice) -> Plan:
         """The edits that take away what `zeroed` has masked."""
@@ -129,7 +137,7 @@ class Dimensions:
 
     def shrinking(self, choice: Choice) -> Plan:
         """What is left to do to the masked model, with the units that `widths` now keeps."""
-        return (self.widths.plan() if self.widths else Plan()) + self.skipping(choice)
+        return self.analysis.described((self.widths.narrowing() if self.widths else Plan()) + self.skipping(choice))
 
     def check_shrink(self, choice: Choice, model: nn.Module) -> None:
         """Raise if `shrinking` would not give what the masked `model` computes."""
@@ -139,10 +147,11 @@ class Dimensions:
                 tensors[name].detach().zero_()
 
         if self.widths:
-            self.widths.check_shrink(model)
+            self.widths.check_narrowing(model)
         plan = self.skipping(choice)
         if plan.edits and (fault := plan_fault(model, plan, mask, self.analysis.example, [])):
             raise ShrinkError(fault, "Add that block to `ignore`.")
+        self.analysis.check_described(model, self.shrinking(choice))
 
     def gone_groups(self, choice: Choice) -> np.ndarray:
         """Which groups lie inside the branches that go."""

@@ -128,7 +128,7 @@ class MixedPruning(Strategy):
         return self._views
 
     def live_plan(self) -> Plan:
-        return self.dimensions.live(self._now)
+        return self.dimensions.masking(self._now)
 
     def plan(self) -> Plan:
         return self.live_plan() + self.dimensions.shrinking(self._now)
@@ -171,13 +171,13 @@ class MixedPruning(Strategy):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = state.get("choice") or {}
-        choice, asked = Choice(kept=saved["kept"]) if saved else None, {type(one): one for one in self.dimensions.asked}
+        choice, asked = Choice(kept=saved["kept"]) if saved else None, {one.key: one for one in self.dimensions.asked}
         applied = Plan.from_state(state["applied"]) if state.get("applied") else Plan()
         for kind in (kind for kind in KINDS if saved.get(kind.state_key)):
             try:
-                if choice is None or kind not in asked:
+                if choice is None or kind.key not in asked:
                     raise LookupError(f"the {kind.key}")
-                choice = choice.at(asked[kind], asked[kind].from_state(saved[kind.state_key], applied))
+                choice = choice.at(asked[kind.key], asked[kind.key].from_state(saved[kind.state_key], applied))
             except LookupError as lost:
                 raise ValueError(
                     f"The saved state has cut {lost}, which must now stay whole. "

@@ -36,16 +36,22 @@ class WidthSteps:
                 for index, positions in graph.positions_per_unit(axis).items():
                     per_unit[index] = math.gcd(per_unit[index], positions)
         limits = {layer_name(name): limit for name, limit in max_sparsity.items()}
-        steps = []
         self.strides = round_to // np.gcd(round_to, per_unit)
-        self.minimum = self.sizes.copy()
+        rungs: list[list[int]] = []
         for index, group in enumerate(graph.groups):
             size, stride = len(group.units), self.strides[index]
             limit = min(limits.get(layer, 1.0) for layer in group.layers) if group.dimension in dimensions else 0
             fewest = max(math.ceil(min_channels / group.channels_per_unit), size - math.floor(size * limit * ROUNDING))
-            rungs = [size, *range((size - 1) // stride * stride, fewest - 1, -stride)]
-            steps += [(index, upper, lower) for upper, lower in pairwise(rungs)]
-            self.minimum[index] = rungs[-1]
+            rungs.append([size, *range((size - 1) // stride * stride, fewest - 1, -stride)])
+        self.leader = np.arange(len(rungs))  # the first group of each group's tie
+        for tie in graph.ties:
+            allowed = [{units * tie.whole / rungs[index][0] for units in rungs[index]} for index in tie.groups]
+            levels = sorted({tie.whole, *tie.levels}.intersection(*allowed), reverse=True)
+            for index in tie.groups:
+                rungs[index] = [rungs[index][0] * int(level) // tie.whole for level in levels]
+                self.leader[index] = tie.groups[0]
+        self.minimum = np.array([own[-1] for own in rungs], dtype=np.int64)
+        steps = [(index, upper, lower) for index, own in enumerate(rungs) for upper, lower in pairwise(own)]
         self.group, self.upper, self.lower = np.array(steps, dtype=np.int64).reshape(-1, 3).T
 
     def evenly(self, floor: np.ndarray | int = 0) -> np.ndarray:
@@ -60,7 +66,17 @@ class WidthSteps:
         """The widths once the chosen steps have been taken."""
         kept = self.sizes.copy()
         np.minimum.at(kept, self.group[steps], self.lower[steps])
-        return kept
+        return self.levelled(kept) if self.is_tied else kept
+
+    @property
+    def is_tied(self) -> bool:
+        return bool((self.leader != np.arange(len(self.leader))).any())
+
+    def levelled(self, kept: np.ndarray) -> np.ndarray:
+        """Each tied group as narrow as the narrowest of its tie."""
+        fractions = np.ones(len(kept))
+        np.minimum.at(fractions, self.leader, kept / self.sizes)
+        return np.rint(fractions[self.leader] * self.sizes).astype(np.int64)
 
     def down_to(self, floor: np.ndarray) -> np.ndarray:
         """Which steps stay at or above `floor`."""

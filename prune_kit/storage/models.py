@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prune_kit.compat.huggingface import in_own_format, pretrained_models
 from prune_kit.model.copying import Model
 from prune_kit.model.errors import first_line
 from prune_kit.model.naming import is_within, named_modules, named_tensors, plain_name, relative_name
@@ -20,6 +19,7 @@ from prune_kit.storage.atomic import atomic_write
 from prune_kit.storage.cuts import conv_groups, following_numbers, misfit, unknown_groups
 from prune_kit.storage.paths import PathLike, is_folder
 from prune_kit.storage.pretrained.saving import take_over_saving
+from prune_kit.storage.pretrained.weights import is_built_as_cut, under_own_keys
 from prune_kit.storage.reading import read, with_no_record
 from prune_kit.storage.records import earlier_cut, impossible_edit
 from prune_kit.storage.safetensor import SUFFIX, write_safetensors
@@ -70,6 +70,8 @@ def load(model: Model, path: PathLike) -> Model:
             f"load takes a freshly built model first and then the path; got a {type(model).__name__} first."
         )
     contents = read(path)
+    if is_built_as_cut(model, contents):
+        contents = with_no_record(contents["state_dict"])
     if "pytorch-lightning_version" in contents:
         saved, plan, network = _from_lightning(contents, str(path))
     else:
@@ -81,9 +83,7 @@ def load(model: Model, path: PathLike) -> Model:
                 f"{path} is damaged: its record of the cut can't be read ({first_line(error)})."
             ) from error
         if (is_folder(path) or not saved["dense_shapes"]) and saved["state_dict"].keys() != set(dense_keys(model)):
-            for inner in list(pretrained_models(model).values())[:1]:
-                saved["state_dict"] = _with_ties(in_own_format(inner, saved["state_dict"]), inner)
-            saved["state_dict"] = _with_ties(saved["state_dict"], model)
+            saved["state_dict"] = under_own_keys(contents, plan, model)
     removed = [f"{edit.name}.{key}" for edit in plan.edits if isinstance(edit, Replace) for key in edit.keys]
     keys = dict.fromkeys([*saved["state_dict"], *removed])
 
@@ -150,13 +150,6 @@ def _from_lightning(checkpoint: Mapping[str, Any], path: str) -> tuple[dict[str,
 def _name_in_copy(name: str, original: str, copy: str) -> str | None:
     inner = relative_name(name, original)
     return None if inner is None else f"{copy}.{inner}".strip(".")
-
-
-def _with_ties(state: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Other libraries write a tied tensor under only one of its names."""
-    tensors = named_tensors(model)
-    by_id = {id(tensors[key]): value for key, value in state.items() if key in tensors}
-    return {key: by_id[id(tensors[key])] for key in dense_keys(model) if id(tensors.get(key)) in by_id} | dict(state)
 
 
 def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,13 +15,17 @@ from torch import Tensor, nn
 from prune_kit.compat.pytorch import Conv, forgo_fused_encoder, own_children, pre_hooks
 from prune_kit.compat.timm import get_number, set_number
 from prune_kit.model.naming import is_within, named_modules
+from prune_kit.surgery.bypass import Bypassed
 from prune_kit.surgery.images import Size
 from prune_kit.surgery.modules import Removed, ResizeInput, keep_first_token
 from prune_kit.surgery.outputs import Rule, is_rule
+from prune_kit.surgery.renumbering import accept_keys_without_gaps
 from prune_kit.surgery.scaling import scaling_parts, set_scaling
+from prune_kit.surgery.wrapping import unwrap, wrap, wrapper_of
 
 # A module whose attribute was set remembers the first value, so that `save` can tell which were.
 DENSE_ATTRIBUTES = "_unpruned_attributes"
+CONFIG_CHANGES = "_prune_kit_config"
 # In PyTorch's own layers, these say how or along which axis the layer works, and never how wide it is.
 GEOMETRY = {"kernel_size", "stride", "padding", "output_padding", "dilation", "dim", "start_dim", "end_dim"}
 
@@ -280,6 +284,53 @@ class FirstToken(ModuleEdit):
             yield cls(name)
 
 
+@dataclass(frozen=True)
+class Bypass(ModuleEdit):
+    """Have a layer return its input, until the shrink removes it. `outputs` is as for `Replace`."""
+
+    outputs: int | None
+    effect, is_hook = "is bypassed", True
+
+    def apply(self, model: nn.Module) -> None:
+        if not isinstance(module := named_modules(model)[self.name], Removed):
+            wrap(module, Bypassed(self.outputs))
+
+    def undo(self, model: nn.Module, original: Callable[[str], nn.Module]) -> None:
+        unwrap(named_modules(model)[self.name], Bypassed)
+
+    @classmethod
+    def found_on(cls, name: str, module: nn.Module) -> Iterator[ModuleEdit]:
+        if wrapper := wrapper_of(module, Bypassed):
+            yield cls(name, wrapper.outputs)
+
+    def is_possible(self, module: nn.Module) -> bool:
+        return bool(self.name) and (self.outputs is None or _is_count(self.outputs))
+
+
+@dataclass(frozen=True)
+class Describe(ModuleEdit):
+    """Note that a Hugging Face model equals the one that its config gives with these `changes`, by field."""
+
+    changes: dict[str, Any]
+
+    def apply(self, model: nn.Module) -> None:
+        module = named_modules(model)[self.name]
+        if CONFIG_CHANGES not in vars(module):
+            module.register_load_state_dict_pre_hook(accept_keys_without_gaps)
+        vars(module)[CONFIG_CHANGES] = self.changes
+
+    def undo(self, model: nn.Module, original: Callable[[str], nn.Module]) -> None:
+        vars(named_modules(model)[self.name])[CONFIG_CHANGES] = {}  # the hook stays, and has nothing to do
+
+    @classmethod
+    def found_on(cls, name: str, module: nn.Module) -> Iterator[ModuleEdit]:
+        if changes := vars(module).get(CONFIG_CHANGES):
+            yield cls(name, changes)
+
+    def is_possible(self, module: nn.Module) -> bool:
+        return hasattr(module, "save_pretrained") and isinstance(self.changes, dict)
+
+
 def _have_it_called(modules: Mapping[str, nn.Module], child: str) -> None:
     for name, module in modules.items():
         if is_within(child.rpartition(".")[0], [name]):
@@ -309,4 +360,13 @@ def _is_no_larger(value: Any, dense: Any) -> bool:
 
 TensorEdit = Slice | Resample
 Edit = TensorEdit | ModuleEdit
-MODULE_EDITS: tuple[type[ModuleEdit], ...] = SetAttribute, Resize, ResizeAround, LimitUpsampling, FirstToken, Replace
+MODULE_EDITS: tuple[type[ModuleEdit], ...] = (
+    SetAttribute,
+    Resize,
+    ResizeAround,
+    LimitUpsampling,
+    FirstToken,
+    Bypass,
+    Replace,
+    Describe,
+)

@@ -52,9 +52,9 @@ def plan_fault(model: nn.Module, plan: Plan, mask: Mask, example: Example, train
     device, fault = device_of(model), None
     # Rounding (a top-k over near ties) is told from a real fault by a second, more exact run.
     settings = [(device, torch.float32), (device, torch.float64), (torch.device("cpu"), torch.float32)]
-    varied = _varied(example)
+    noisy = varied(example)
     for where, dtype in dict.fromkeys(settings):
-        for inputs in [varied] if varied is example else [varied, example]:
+        for inputs in [noisy] if noisy is example else [noisy, example]:
             try:
                 found = _fault(_copy_in(model, where, dtype), plan, mask, inputs, training)
                 break
@@ -65,7 +65,7 @@ def plan_fault(model: nn.Module, plan: Plan, mask: Mask, example: Example, train
         if fault or not isinstance(found, Mismatch):
             return found
         fault = found
-    return fault or _fault(scratch_copy(model), plan, mask, varied, training)  # its code insists on a half dtype
+    return fault or _fault(scratch_copy(model), plan, mask, noisy, training)  # its code insists on a half dtype
 
 
 def _copy_in(model: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
@@ -73,7 +73,7 @@ def _copy_in(model: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.M
     return trial.double() if dtype == torch.float64 else trial.float()  # `to` would make complex weights real
 
 
-def _varied(example: Example) -> Example:
+def varied(example: Example) -> Example:
     """Noise in the place of inputs that are all one value. Under zeros, a wrong model gives the right result."""
     generator = torch.Generator().manual_seed(0)
 
@@ -92,7 +92,7 @@ def _varied(example: Example) -> Example:
     return replace(example, args=args, kwargs=kwargs)
 
 
-def _fill_zeros(tensors: Mapping[str, Tensor]) -> None:
+def fill_zeros(tensors: Mapping[str, Tensor]) -> None:
     """Tensors that start at zero, such as biases and the last scale of a branch, hide faults that training reveals."""
     generator = torch.Generator().manual_seed(0)
     for name, tensor in tensors.items():
@@ -114,7 +114,7 @@ def _fault(trial: nn.Module, plan: Plan, mask: Mask, example: Example, training:
 def _compare(trial: nn.Module, plan: Plan, mask: Mask, example: Example, training: list[Example]) -> str | None:
     steps = [torch.finfo(weight.dtype).eps for weight in trial.parameters() if weight.is_floating_point()]
     tolerance = max(TOLERANCE, 4 * max(steps, default=0))
-    _fill_zeros(named_tensors(trial))
+    fill_zeros(named_tensors(trial))
     mask(named_tensors(trial))
     masked = scratch_copy(trial)  # a forward may change a model's state, so each runs once
     # Rounding reorders tied scores, so the shrunk model takes the rows that the masked one picks.
@@ -140,7 +140,7 @@ def _compare(trial: nn.Module, plan: Plan, mask: Mask, example: Example, trainin
     for (name, got), (_, wanted) in zip(actual, expected):
         if got.shape != wanted.shape:
             return Mismatch(f"{name} has shape {list(got.shape)} instead of {list(wanted.shape)}")
-        if not (distance := _relative_error(got, wanted)) <= tolerance:
+        if not (distance := relative_error(got, wanted)) <= tolerance:
             return Mismatch(f"{name} differs from the masked model's (relative error {distance:.1e})")
     return None
 
@@ -184,7 +184,7 @@ def training_shapes(model: nn.Module, examples: list[Example]) -> list[list[torc
     return [[tensor.shape for tensor in plain_tensors(example.run(model))] for example in examples]
 
 
-def _relative_error(got: Tensor, wanted: Tensor) -> float:
+def relative_error(got: Tensor, wanted: Tensor) -> float:
     """Piece by piece, since a language model's logits take gigabytes in float64."""
     errors = sizes = 0.0
     for pair in zip(*(tensor.cpu().to_dense().flatten().split(2**20) for tensor in (got, wanted))):

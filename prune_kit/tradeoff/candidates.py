@@ -59,7 +59,7 @@ class Candidates:
 
     def _built(self, choice: Choice, changes: Mapping[str, Tensor]) -> tuple[nn.Module, float, str]:
         dimensions, model, widths = self._dimensions, plain_copy(self.dense), self._dimensions.widths
-        dimensions.live(choice).apply(model)
+        dimensions.masking(choice).apply(model)
         tensors = named_tensors(model)
         for name, values in changes.items():
             tensors[name].copy_(values)

@@ -13,8 +13,10 @@ from torch import Tensor
 from prune_kit.compat.huggingface import WEIGHTS_FIELD
 from prune_kit.storage.atomic import atomic_write
 from prune_kit.storage.paths import PathLike, is_file, open_file
+from prune_kit.storage.pretrained.rebuilding import has_changes
 
 CONFIG, RECORD = "config.json", "prune_kit.json"
+PORTABLE = "config_changes"  # in the record of a folder whose config describes the cut
 REFUSAL = "this model is pruned, and its config can't describe the cut. Open it with prune_kit.from_pretrained"
 
 
@@ -33,9 +35,11 @@ def refuse_plain_loading(folder: PathLike) -> None:
 def read_record(folder: PathLike) -> dict[str, Any] | None:
     """None for a folder with no record, or with one that is left from a model that was since saved over."""
     config = read_json(folder, CONFIG) if is_file(os.path.join(folder, CONFIG)) else {}
+    has_record = is_file(os.path.join(folder, RECORD))
     if config.get(WEIGHTS_FIELD) != REFUSAL:
-        return None
-    if not is_file(os.path.join(folder, RECORD)):
+        record = read_json(folder, RECORD) if has_record else {}
+        return record if PORTABLE in record and has_changes(config, record[PORTABLE]) else None
+    if not has_record:
         raise ValueError(f"{folder} holds a pruned model, but its {RECORD}, which describes the cut, is missing.")
     return read_json(folder, RECORD)
 

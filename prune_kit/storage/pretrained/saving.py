@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,12 @@ from prune_kit.compat.huggingface import UNSAVED_KEYS, pretrained_models
 from prune_kit.compat.patching import replaced
 from prune_kit.model.naming import named_tensors
 from prune_kit.storage.paths import PathLike
-from prune_kit.storage.pretrained.record import refuse_plain_loading, write_record
+from prune_kit.storage.pretrained.rebuilding import Changes, changed_config, difference, skeleton
+from prune_kit.storage.pretrained.record import PORTABLE, refuse_plain_loading, write_record
 from prune_kit.storage.state import saved_state
+from prune_kit.surgery.edits import CONFIG_CHANGES
 from prune_kit.surgery.plan import module_edits
+from prune_kit.surgery.renumbering import removed_in, without_gaps
 from prune_kit.surgery.tensors import dense_shapes
 
 
@@ -27,18 +31,35 @@ def take_over_saving(model: nn.Module) -> None:
 
 
 def save_pretrained(model: Any, save_directory: PathLike, *args: Any, **kwargs: Any) -> Any:
-    """The class's own method, with a record of the cut, and a config that plain transformers refuses."""
+    """The class's own method, with a record of the cut, and a config that either describes it or is refused."""
     save = partial(type(model).save_pretrained, model, save_directory, *args)
     record = {key: value for key, value in saved_state(model).items() if key != "state_dict"}
-    write_config = partial(_write_config, model.config, record, refuse_plain_loading)
-    with replaced(model.config, save_pretrained=write_config), replaced(model, **{UNSAVED_KEYS: None}):
-        # The original format joins, splits and permutes tensors by the config's sizes, which no longer hold.
-        return save(**kwargs | {"save_original_format": False})
+    if (changes := _config_changes(model)) is None:
+        with _saving_also(model.config, record), replaced(model, **{UNSAVED_KEYS: None}):
+            # The original format joins, splits and permutes tensors by the config's sizes, which no longer hold.
+            return save(**kwargs | {"save_original_format": False})
+    config, removed = changed_config(model.config, changes), removed_in(model)
+    state = model.state_dict() if kwargs.get("state_dict") is None else kwargs["state_dict"]
+    with _saving_also(config, record | {PORTABLE: changes}), replaced(model, config=config):
+        return save(**kwargs | {"state_dict": {without_gaps(key, removed): value for key, value in state.items()}})
 
 
-def _write_config(config: Any, record: Mapping[str, Any], then: Callable[[PathLike], None], folder: PathLike) -> None:
+def _config_changes(model: Any) -> Changes | None:
+    """Those that a portable cut has proven, unless the model has been cut again in another way."""
+    changes, edits = vars(model).get(CONFIG_CHANGES), module_edits(model)
+    if not changes or any(edit.effect and edit.name not in edits.removed for edit in edits.module_edits):
+        return None
+    return None if difference(model, skeleton(model, changes)) else changes
+
+
+def _saving_also(config: Any, record: Mapping[str, Any]) -> AbstractContextManager[None]:
     """The model saves its config on the main process alone, before its weights and before any upload."""
-    del config.save_pretrained  # all of a config's attributes are written
-    write_record(record, folder)
-    config.save_pretrained(folder)
-    then(folder)
+
+    def save_config(folder: PathLike) -> None:
+        del config.save_pretrained  # all of a config's attributes are written
+        write_record(record, folder)
+        config.save_pretrained(folder)
+        if PORTABLE not in record:
+            refuse_plain_loading(folder)
+
+    return replaced(config, save_pretrained=save_config)

@@ -1,0 +1,1 @@
+"""The option `portable`: which cuts a Hugging Face config can describe, found by trying its fields."""
