@@ -4,7 +4,9 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from inspect import signature
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from prune_kit.callbacks import PruningCallback
-from prune_kit.cli.config import CONFIGS, Parser, config_section, import_callables
+from prune_kit.cli.config import CONFIGS, Parser, config_section, import_callables, load_file
 from prune_kit.cli.loaded import LoadedModel
 from prune_kit.cli.outputs import Outputs
 from prune_kit.cli.search import search
@@ -90,6 +92,9 @@ def _defaults_in_config(given: dict[str, Any], verb: str, names: tuple[str, ...]
         left_out = {*TARGETS, "granularity", "criterion", "scope"}
         left_out |= {"runtime"} if verb == "prune" and given["speedup"] is None else set()
     known = signature(PruningCallback).parameters
+    for key in load_file(Path(given["model"]).expanduser()).keys() - {"pruning"}:
+        if key in names or get_close_matches(str(key), ["pruning"], cutoff=0.8):  # other sections are a project's own
+            raise ValueError(f"{given['model']} has {key!r} at its top level. Options go in the section 'pruning'.")
     for key in section.keys() - known:
         raise ValueError(f"{given['model']} has no such option as pruning.{key}. Nearest: {nearest(str(key), known)}.")
     return {key: value for key, value in section.items() if key in names and key not in left_out}

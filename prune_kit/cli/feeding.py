@@ -58,6 +58,8 @@ class Feed:
         self._trainer, self._data, self._name = trainer, data, network
         self._network = named_modules(whole)[network]
         has_hooks = isinstance(whole, LightningModule) and type(whole) not in (ImageClassifier, HubModel)
+        is_recipe = isinstance(whole, LightningModule) and not has_hooks and network
+        self._outer = whole.get_submodule("network") if is_recipe else whole
         module = plain_copy(whole) if has_hooks else LightningModule()
         self._module: Any = trainer.precision_plugin.convert_module(module)
         trainer.state.fn, trainer.training = TrainerFn.FITTING, True
@@ -123,6 +125,8 @@ class Feed:
                     and _passes_on(network, call, relative_name(name, self._name))
                 ):
                     return partial(take, name), call
+        elif self._outer is not self._network and (way := self._through_outer(batch)):
+            return way
         guesses = list(_calls_in(batch, network))
         if call := next(filter(partial(_runs, network), guesses), None):
             if _answers_by_image(call, network):
@@ -136,6 +140,18 @@ class Feed:
         if not guesses:
             raise ValueError(f"A training batch holds no tensor: it is a {type(batch).__name__}.")
         return copied, guesses[0]
+
+    def _through_outer(self, batch: Any) -> tuple[Callable[[Any], Any], Example] | None:
+        """With no training_step to ask, a submodule gets what the forward around it passes on."""
+        name = next(name for name, module in named_modules(self._outer).items() if module is self._network)
+        outer = scratch_copy(self._outer)
+        if (entry := next(filter(partial(_runs, outer), _calls_in(batch, outer)), None)) is None:
+            return None
+
+        def take(one: Any) -> Example | None:
+            return arguments_of(outer, name, as_call(one, entry))
+
+        return (take, call) if (call := take(batch)) else None
 
     def _arguments(self, stand_in: nn.Module, usage: Usage, name: str, batch: Any) -> Example | None:
         """What training_step gives to the submodule `name`."""

@@ -61,7 +61,17 @@ def search(
     _paths(output, files)
 
     validation, sign, scores = Validation(loaded, val_batches, options["task"]), 1, list[Score]()
-    if trial := validation.first_score(metric, _TRIAL_BATCHES):
+    trial = validation.first_score(metric, _TRIAL_BATCHES)
+    if (
+        trial
+        and not (metric or higher_is_better is not None)
+        and _has_nothing_to_lose(trial, max_drop, loaded, validation)
+    ):
+        warnings.warn(
+            "The labels are not used, since the dense model gets so few right that any cut would be within max_drop.",
+            stacklevel=1,
+        )
+    elif trial:
         metric, sign = trial.metric, _sign(trial.metric, higher_is_better, validation)
     elif metric or higher_is_better is not None:
         flag = "--metric" if metric else "--higher_is_better"
@@ -100,6 +110,13 @@ def search(
     if len(found.points) > 1:  # the finished points are worth keeping, but must not pass for a whole search
         _write(found, loaded, posixpath.join(output, "interrupted"), files, [])
     raise KeyboardInterrupt
+
+
+def _has_nothing_to_lose(trial: Score, max_drop: float | None, loaded: LoadedModel, validation: Validation) -> bool:
+    """An accuracy can't fall below 0."""
+    if max_drop is None or trial.metric != "val_acc" or trial.value > max_drop:
+        return False
+    return validation.score(loaded.network, trial.metric).value <= max_drop
 
 
 def _paths(folder: str, files: Outputs) -> list[str]:

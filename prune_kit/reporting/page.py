@@ -49,7 +49,8 @@ def _overview(summary: Mapping[str, Any], trains_on: bool) -> Iterable[str]:
     ]
     yield table(("", "Dense", "Kept", "Share kept"), rows)
     if (summary.get("drift") or {}).get("outputs"):
-        yield "<h2>What the cut cost</h2>" + metric_table(summary["drift"])
+        yield "<h2>Right after the cut, before any further training</h2>" if trains_on else "<h2>What the cut cost</h2>"
+        yield metric_table(summary["drift"])
 
 
 def _layers(summary: Mapping[str, Any]) -> Iterable[str]:

@@ -105,3 +105,22 @@ def test_a_command_that_needs_no_data_works_without_it(command):
     assert "Group" in command(f"inspect {model}")
     assert "Wrote" in command(f"prune {model} --keep_macs 0.5 --calibration_batches 0 --val_batches 0")
     assert "another machine" in command(f"prune {model} --keep_macs 0.5 --val_batches 0", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [
+        ("prunning: {task: regression}", "section 'pruning'"),
+        ("task: regression", "section 'pruning'"),
+        ("pruning: {tasks: regression}", "Nearest: 'task'"),
+    ],
+)
+def test_an_option_in_the_wrong_place_is_not_passed_over(command, typed, cause):
+    Path("run.yaml").write_text(f"model: {PROJECT}ModuleWithData\n{typed}")
+    assert cause in command("prune run.yaml --keep_macs 0.5", fails=True)
+
+
+def test_a_part_of_a_plain_network_gets_what_the_layers_before_it_give():
+    model = LoadedModel(PROJECT + "denoiser", {"class_path": PROJECT + "Pictures"}, module="2")
+    found = torch.cat([call.args[0] for call in model.feed.calls()])
+    assert_same_samples(found, model.whole[:2](project.samples()[0]))

@@ -80,3 +80,10 @@ def test_the_training_commands_say_how_many_samples_their_metrics_rest_on(comman
     run = f"--model {PROJECT}Module --data {PROJECT}Data --trainer.logger false --trainer.devices 1"
     assert "from 64 validation samples.\n" in command(f"fit {run} --trainer.max_epochs 2 --pruning.keep_macs 1")
     assert "from 16 validation samples. That is too few" in command(f"validate {run} --trainer.limit_val_batches 1")
+
+
+def test_a_search_does_not_go_by_an_accuracy_that_cannot_fall(command):
+    options = "--speedups [1.5] --round_to 1 --recover 0 --runtime tests.cli.test_verbs.seconds_by_macs --max_drop 0.3"
+    with pytest.warns(UserWarning, match="any cut would be within max_drop"):
+        command(f"search {PROJECT}always_first --data {PROJECT}Data {options}")  # it gets a quarter right
+    assert json.loads(Path("search/search.json").read_text("utf-8"))["metric"] != "val_acc"
