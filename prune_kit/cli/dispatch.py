@@ -30,7 +30,7 @@ _RUN_HELP = "A checkpoint written with PruningCallback, or a run's folder for it
 _DATA_HELP = (
     "A folder of images, a text file of one example a line, or a class path. By default, the data that MODEL names."
 )
-_LIMITS = ("ignore", "round_to", "min_channels", "max_sparsity", "dimensions")
+_LIMITS = ("ignore", "round_to", "min_channels", "max_sparsity", "dimensions", "portable")
 _VERBS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "inspect": (inspect, _LIMITS),
     "sensitivity": (sensitivity, ("criterion", "ignore", "task")),

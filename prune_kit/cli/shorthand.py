@@ -17,7 +17,7 @@ def spelt_out(args: Sequence[str], has_model_flag: bool) -> list[str]:
         args = ["--model", *args]
     words = [part for arg in args for part in (arg.split("=", 1) if re.match(_HAS_SHORTHAND, arg) else [arg])]
     result = []
-    for flag, word in zip(["", *words], words):
+    for flag, word, following in zip(["", *words], words, [*words[1:], "--"]):
         if flag == "--data" and _is_text_file(word):
             result += [TEXT_FILE, f"--data.path={word}"]
         elif flag == "--data" and _is_data_folder(word):
@@ -26,6 +26,8 @@ def spelt_out(args: Sequence[str], has_model_flag: bool) -> list[str]:
             result += [CLASSIFIER, f"--model.arch={lasting_name(word)}"]
         elif flag.endswith(("--runtime", ".runtime")) and _has_settings(flag, args) and not word.startswith("{"):
             result[-1:] = [f"{flag}.name", word]  # or the first setting would replace the name
+        elif word in ("--portable", "--pruning.portable") and following.lower() not in ("true", "false"):
+            result += [word, "true"]  # as a switch, like --int8
         else:
             result.append(word)
     return result

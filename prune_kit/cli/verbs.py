@@ -116,7 +116,7 @@ def prune(
     """Prune in one shot. Given data, refit the weights that stay on training batches, and score the result.
 
     Args:
-        output: The file to write, for prune_kit.load and the other commands.
+        output: The file to write, for prune_kit.load and the other commands. With no suffix, a Hugging Face folder.
         calibration_batches: How many training batches to use, or 0 for none. By default, all that the effort affords.
         metric: The logged metric to show. By default, the first that validation logs.
         val_batches: How many validation batches to score on, or 0 for none. By default, all.
@@ -125,7 +125,10 @@ def prune(
     if report is not None:
         require("plot", "The HTML report")
         report = _checked_output(Outputs([], None, named=True), report, ".html", ".htm")
-    output = _checked_output(files, output, ".pt", ".pth", ".safetensors")
+    if as_folder := not Path(output).suffix:
+        check_folder(loaded.whole, output)
+    else:
+        output = _checked_output(files, output, ".pt", ".pth", ".safetensors")
     Options.parse(options)  # before the data is read
     check_count("calibration_batches", calibration_batches or 0, lowest=0)
     check_count("val_batches", val_batches or 0, lowest=0)
@@ -137,11 +140,15 @@ def prune(
     engine = pruned_copy(loaded.network, loaded.example_to_cut(), calls, **options)
     small, cut = engine.model, describe_cut(engine.summary(), trains_on=False)
     if engine.was_interrupted:  # worth keeping, but it must not pass for the finished model
-        save_with_origin(loaded.whole_with(small), loaded.specs, output := unused_name(output, "interrupted"))
+        output = unused_name(f"{Path(output)}.pt" if as_folder else output, "interrupted")
+        save_with_origin(loaded.whole_with(small), loaded.specs, output)
         print(*cut, f"The recovery was interrupted. Wrote {output}, with the best state that it had reached.", sep="\n")
         raise KeyboardInterrupt
-    with files.writing(output) as path:
-        save_with_origin(loaded.whole_with(small), loaded.specs, path)
+    if as_folder:
+        write_folder(loaded.whole_with(small), loaded.arch, output)
+    else:
+        with files.writing(output) as path:
+            save_with_origin(loaded.whole_with(small), loaded.specs, path)
     scores = (dense.metric, dense.value, validation.score(small, dense.metric).value) if dense else ()
     before, after = measure(loaded.network, small, loaded.example, engine.options.runtime)
     table = format_table(before, after, *scores) + (f"\n{dense.basis}" if dense else "")

@@ -198,3 +198,24 @@ def test_a_pruned_model_is_exported_as_a_folder_with_its_preprocessing(command):
     torch.testing.assert_close(saved.example.run(folder.network), saved.example.run(saved.network))
     assert "exists already" in command("export pruned.pt --output model", fails=True)
     assert "only a model from transformers" in command("export torch.nn.Identity --output small", fails=True)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["prune model --portable --keep_macs 0.7 {} --output small"],
+        [
+            f"search model --portable true --speedups [1.3] --runtime {__name__}.seconds_by_flops {{}}",
+            "export search/pruned.pt --output small",
+        ],
+    ],
+    ids=["prune", "search"],
+)
+def test_a_portable_cut_gives_a_folder_for_plain_transformers(command, lines):
+    dense, text = write_text_model(Path("model")), write_lines(Path("lines.txt"))[0]
+    for line in lines:
+        command(line.format("--data lines.txt --recover 0"))
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained("small")
+    batch = transformers.AutoTokenizer.from_pretrained("small")(text, return_tensors="pt")
+    assert plain.config.intermediate_size < dense.config.intermediate_size
+    torch.testing.assert_close(LoadedModel("small").network(**batch).logits, plain(**batch).logits)
