@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from tqdm.auto import tqdm
 
 from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.judge import Judge
@@ -69,7 +70,8 @@ class Engine:
         limits = self.analysis.limits(options.limits)
         channels = MixedPruning if options.calibrated_dimensions else ChannelPruning
         kind = channels if options.granularity == "channel" else WeightPruning
-        with torch.inference_mode(False):  # a calibrated event leaves that mode, and then writes to the masks
+        # A calibrated event leaves inference mode, and then writes to the masks.
+        with torch.inference_mode(False), tqdm(bar_format="Analysing the model…", leave=False, disable=None):
             self.strategy: Strategy = kind(self.analysis, options, limits)
             self.strategy.masks(device_of(model))
 

@@ -15,8 +15,14 @@ NEEDS_GPU = False
 
 
 def ladder(*fractions: float) -> list[dict]:
-    """Cuts from light to heavy. Every second one may use all dimensions, so that they differ in kind too."""
-    return [{"keep_macs": kept} | ({"dimensions": "all"} if at % 2 else {}) for at, kept in enumerate(fractions)]
+    """Cuts from light to heavy. Every second one may use all dimensions, so that they differ in kind too.
+
+    They get no recovery, which leaves a wide range of losses to rank.
+    """
+    return [
+        {"keep_macs": kept, "recover": 0} | ({"dimensions": "all"} if at % 2 else {})
+        for at, kept in enumerate(fractions)
+    ]
 
 
 CASES = {
@@ -30,7 +36,7 @@ CASES = {
     "imdn": Case("imdn", [{"keep_macs": 0.5}, {"keep_macs": 0.1}], ["bicubic"]),
     "unet-ranks": Case("unet", ladder(0.8, 0.6, 0.4, 0.25, 0.15, 0.08)),
     "detr-ranks": Case("detr", ladder(0.9, 0.8, 0.7, 0.6, 0.5, 0.4)),
-    "distilbert-ranks": Case("distilbert", ladder(0.8, 0.5, 0.3, 0.2, 0.12, 0.06), samples=512),
+    "distilbert-ranks": Case("distilbert", ladder(0.8, 0.5, 0.3, 0.2, 0.12, 0.06)),
     "minilm-ranks": Case("minilm", ladder(0.8, 0.5, 0.3, 0.2, 0.12, 0.06)),
     # The output layer, which stays whole, has nearly half of the MACs.
     "distilgpt2-ranks": Case("distilgpt2", ladder(0.95, 0.88, 0.8, 0.72, 0.65, 0.58), samples=32),
