@@ -128,7 +128,8 @@ class Dimensions:
         if self.widths and keep is not None:
             narrowing, layout = slicing(self.widths.graph, keep, model), self._layout
             masks += zip(layout.names, layout.views(layout.flat(keep).to(device)))
-        return Cut(masks, self.live(choice), self.removal(choice), narrowing)
+        bypassed = [edit.name for one, level in self.chosen(choice) for edit in one.bypass(level).edits]
+        return Cut(masks, self.live(choice), self.removal(choice), narrowing, bypassed)
 
     @cached_property
     def _layout(self) -> ChannelMasks:

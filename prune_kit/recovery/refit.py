@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -29,14 +29,19 @@ SLOPE_DAMPING = 0.03
 
 
 def refit(
-    batches: Batches, dense: nn.Module, pruned: nn.Module, layers: Sequence[Layer], masks: Sequence[tuple[str, Tensor]]
+    batches: Batches,
+    dense: nn.Module,
+    pruned: nn.Module,
+    layers: Sequence[Layer],
+    masks: Sequence[tuple[str, Tensor]],
+    bypassed: Collection[str] = (),
 ) -> None:
     """Refit `pruned`, a masked copy of `dense`, in place.
 
     Each layer is fed by the pruned and refitted layers before it, so it also makes up for their errors.
     """
     folding, layers = Folding(dense, pruned, layers, masks), [one for one in layers if is_worth_a_gram(batches, one)]
-    tensors, sweep = folding.pruned, _Sweep(batches, dense, folding)
+    tensors, sweep = folding.pruned, _Sweep(batches, dense, folding, bypassed)
     free, tape = free_entries(layers, folding.masks, tensors), sweep.replay(0).tape
     firsts = {layer: uses[0] for layer in layers if layer.weight in free and (uses := uses_of(tape, layer))}
     order = sorted(firsts, key=firsts.__getitem__)
@@ -60,10 +65,10 @@ def refit(
 class _Sweep:
     """Batches go through the layers together, each op once. More join as the activations shrink and leave room."""
 
-    def __init__(self, batches: Batches, dense: nn.Module, folding: Folding) -> None:
+    def __init__(self, batches: Batches, dense: nn.Module, folding: Folding, bypassed: Collection[str]) -> None:
         self._calls, self._dense = batches.some(batches.fitted, batches.budget.samples(REFIT)), dense
         self.samples, self._rows = sum(map(samples_in, self._calls)), batches.budget.machine.rows_per_input
-        self._tensors, self._tape = (folding.dense, folding.pruned), folding.tape
+        self._tensors, self._tape, self._bypassed = (folding.dense, folding.pruned), folding.tape, bypassed
         self._replays: list[Replay] = []
 
     def replay(self, batch: int) -> Replay:
@@ -71,7 +76,7 @@ class _Sweep:
         if batch == len(self._replays):
             with blaming_the_batch():
                 tape = self._tape(self._calls[batch])
-            self._replays.append(Replay(tape, self._calls[batch], self._dense, self._tensors))
+            self._replays.append(Replay(tape, self._calls[batch], self._dense, self._tensors, self._bypassed))
         return self._replays[batch]
 
     def at(self, layer: Layer, gram: Gram, most_batches: int) -> Iterator[tuple[Replay, Example]]:

@@ -45,6 +45,7 @@ class Cut:
     resizing: Plan = field(default_factory=Plan)
     removal: Plan = field(default_factory=Plan)
     narrowing: Plan = field(default_factory=Plan)
+    bypassed: Sequence[str] = ()  # those of the removed modules that their masks alone don't switch off
 
     @property
     def masks_anything(self) -> bool:
@@ -123,9 +124,8 @@ class Repair:
             cut.resizing.apply(dense := light_copy(dense))
             cut.resizing.apply(chained)
         with full_precision(self.batches.device):
-            refit(
-                self.batches, dense, chained, [one for one in self._layers if one.weight not in self._tables], cut.masks
-            )
+            layers = [one for one in self._layers if one.weight not in self._tables]
+            refit(self.batches, dense, chained, layers, cut.masks, cut.bypassed)
         together = self._finished(cut, chained)
         return replace(together if together.loss <= CLEAR_GAIN * start.loss else start, is_refitted=True)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,9 +20,20 @@ DENSE, PRUNED = 0, 1
 
 
 class Replay:
-    """The pruned side follows the dense one's branches and indices, so that their rows always pair up."""
+    """The pruned side follows the dense one's branches and indices, so that their rows always pair up.
 
-    def __init__(self, tape: Tape, call: Example, dense: nn.Module, tensors: Sequence[Mapping[str, Tensor]]) -> None:
+    On that side, the `bypassed` modules return their input.
+    """
+
+    def __init__(
+        self,
+        tape: Tape,
+        call: Example,
+        dense: nn.Module,
+        tensors: Sequence[Mapping[str, Tensor]],
+        bypassed: Collection[str] = (),
+    ) -> None:
+        self._bypasses = {one.start: (one.inputs[0], one.result) for one in tape.calls if one.name in bypassed}
         self.tape, self.position, self._tensors, self._device = tape, 0, tensors, device_of(dense)
         self.values = [dict(zip(tape.inputs, tensors_in(call.inputs_for(dense)))) for _ in (DENSE, PRUNED)]
 
@@ -50,11 +61,14 @@ class Replay:
         """Run the steps before `position`, and drop each value after its last use."""
         readers = self.tape.readers
         for index in range(self.position, position):
-            step = self.tape.steps[index]
+            step, (given, result) = self.tape.steps[index], self._bypasses.get(index, (None, None))
+            if given and result:
+                self.values[PRUNED][result] = self.values[PRUNED][given].clone()
             for value, dense, pruned in zip(step.outputs, self.results(DENSE, step), self.results(PRUNED, step)):
                 follows = not (dense.is_floating_point() or dense.is_complex() or step.aliases)
                 if readers.get(value):
-                    self.values[DENSE][value], self.values[PRUNED][value] = dense, dense.clone() if follows else pruned
+                    self.values[DENSE][value] = dense
+                    self.values[PRUNED].setdefault(value, dense.clone() if follows else pruned)
             for value in step.reads:
                 if readers[value][-1] == index:
                     for side in self.values:

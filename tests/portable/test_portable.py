@@ -12,6 +12,9 @@ from torch.utils.data import DataLoader
 
 import prune_kit
 from prune_kit.callbacks import PruningCallback
+from prune_kit.graph.tape import Tape
+from prune_kit.model.example import Example
+from prune_kit.recovery.replay import PRUNED, Replay
 from prune_kit.surgery.equivalence import ShrinkError
 from tests.helpers import parameters, relative_error
 from tests.storage.pretrained.models import IMAGES, TEXT, bert, build, images, texts, transformers
@@ -154,6 +157,7 @@ def test_a_decoder_keeps_each_layers_own_window_and_generates_alike(tmp_path):
     plain = reopened(small, tmp_path, batches[0])
     assert plain.config.layer_types == ["full_attention", "full_attention", "sliding_attention"]
     settings = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    settings["attention_mask"] = (torch.arange(10) >= torch.arange(8)[:, None]).long()
     logits = [
         torch.stack(one.generate(**batches[0], **settings, use_cache=use_cache).logits)
         for one, use_cache in ((plain, False), (plain, True), (small, True))
@@ -272,3 +276,14 @@ def test_a_field_that_names_the_last_layer_follows(tmp_path):
     model, batches = build("Dinov2ForImageClassification", IMAGES | {"patch_size": 16}), images()
     plain = reopened(cut(model, batches, keep_macs=0.9, dimensions="blocks"), tmp_path, batches[0])
     assert (plain.config.num_hidden_layers, plain.config.out_features) == (2, ["stage2"])
+
+
+def test_a_refit_sees_the_model_without_the_norms_of_its_removed_layers():
+    model, call = bert(), Example(kwargs=texts(1)[0])
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    tape, tensors = Tape(model, call), dict(model.named_parameters()) | dict(model.named_buffers())
+    replay = Replay(tape, call, model, (tensors, tensors), ["bert.encoder.layer.1"])
+    replay.run_to(len(tape.steps))
+    del model.bert.encoder.layer[1]
+    assert relative_error(replay.values[PRUNED][tape.outputs[0]], call.run(model).logits) < 1e-5
