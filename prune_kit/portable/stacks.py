@@ -71,10 +71,16 @@ def _counted_by(trials: Trials, path: str, lists: dict[str, tuple[str, ...]]) ->
 
 def _proven(trials: Trials, tape: Tape, stack: Stack) -> Stack:
     """Removing a layer moves all later ones up. So if one can go, the later ones are tried together."""
-    removals, faults = {}, {stack.layers[0]: "one layer must stay, and that is the first"}
-    for name in stack.layers[1:]:
+    removals, faults = {}, {}
+    kinds = [
+        [each[place] for each in stack.lists.values() if isinstance(each[place], str)]
+        for place in range(len(stack.layers))
+    ]
+    for place, name in enumerate(stack.layers):
         calls = [call for call in tape.calls if plain_name(call.name) == name]
-        if not calls or not all(call.result and call.inputs[:1] and call.inputs[0] for call in calls):
+        if kinds.index(kinds[place]) == place:  # a key-value cache takes its length from such a layer
+            faults[name] = "the first layer of each kind stays"
+        elif not calls or not all(call.result and call.inputs[:1] and call.inputs[0] for call in calls):
             faults[name] = "the example does not call it with a tensor"
         elif any(call.inputs[0].shape != call.result.shape for call in calls):  # type: ignore[union-attr]
             faults[name] = "its result has another shape than its input"

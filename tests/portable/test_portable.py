@@ -151,12 +151,13 @@ def test_a_decoder_keeps_each_layers_own_window_and_generates_alike(tmp_path):
     kinds = ["full_attention", "sliding_attention", "full_attention", "sliding_attention"]
     fields = {"num_hidden_layers": 4, "layer_types": kinds, "use_sliding_window": True, "sliding_window": 3}
     model, batches = build("Qwen2ForCausalLM", GROUPED | fields), texts()
-    for layer in (model.model.layers[1].self_attn.o_proj, model.model.layers[1].mlp.down_proj):
-        layer.weight.data *= 1e-3
+    for index, factor in ((1, 1e-4), (2, 1e-2)):  # the cache needs the first layer with a window
+        for layer in (model.model.layers[index].self_attn.o_proj, model.model.layers[index].mlp.down_proj):
+            layer.weight.data *= factor
     small = cut(model, batches, keep_macs=0.8, dimensions="blocks")
     plain = reopened(small, tmp_path, batches[0])
-    assert plain.config.layer_types == ["full_attention", "full_attention", "sliding_attention"]
-    settings = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    assert plain.config.layer_types == ["full_attention", "sliding_attention", "sliding_attention"]
+    settings = {"max_new_tokens": 3, "num_beams": 2, "output_logits": True, "return_dict_in_generate": True}
     settings["attention_mask"] = (torch.arange(10) >= torch.arange(8)[:, None]).long()
     logits = [
         torch.stack(one.generate(**batches[0], **settings, use_cache=use_cache).logits)
