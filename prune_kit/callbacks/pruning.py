@@ -87,7 +87,7 @@ class PruningCallback(Callback):
         round_to: int | None = None,
         min_channels: int = 1,
         max_sparsity: float | dict[Any, float] | None = None,
-        runtime: Callable[..., float] | str | dict[str, Any] | Runtime = "eager",
+        runtime: dict[str, Any] | Callable[..., float] | str | Runtime = "eager",
         dimensions: list[str] | str | None = None,
         recover: int | None = None,
         task: Callable[..., Tensor] | dict[Any, Any] | str | None = None,

@@ -75,7 +75,8 @@ def _quiet() -> Iterator[None]:
     logging.disable(max(silenced, logging.WARNING))
     logging.root.addHandler(handler)  # or its first message would configure the user's root logger
     try:
-        yield
+        with np.errstate(invalid="ignore"):  # it also takes the range of masked scores, which stay float
+            yield
     finally:
         logging.root.removeHandler(handler)
         logging.disable(silenced)

@@ -165,6 +165,7 @@ def _write_int8(
     file = backend.quantised(source, path, fitted, judge)
     drift = judge(backend.session(file).run)
     timing = compare(backend.file_clock(source), backend.file_clock(file), lambda _: True)
+    before = 1e3 * timing.dense_seconds
     return Exported.of(
         file,
         path,
@@ -174,7 +175,7 @@ def _write_int8(
         float_bytes=source.bytes,
         speedup=timing.speedup,
         _measured=drift,
-        _setting=f"from {timing.dense_seconds * 1e3:.2f} ms ({backend.describe(file.example)})",
+        _setting=f"from {before:.2f} ms to {before / timing.speedup:.2f} ms ({backend.describe(file.example)})",
     )
 
 

@@ -14,6 +14,7 @@ import torch
 Clock = Callable[[], float]  # each call times the model afresh
 
 CALLS, LONG_SECONDS = 3, 0.005
+STALL_SECONDS = 0.04  # a busy machine seldom keeps a process waiting for longer
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 80
 PRECISION, ROUGH_PRECISION = 0.005, 0.04
 PATIENCE_SECONDS = 15.0
@@ -48,7 +49,12 @@ def clock_of(call: Callable[[], object], device: torch.device) -> Clock:
         # The other model has had the caches, which only a short call notices.
         return first if first > LONG_SECONDS else median(wall_seconds(call, device) for _ in range(CALLS))
 
-    return seconds
+    def least_seconds() -> float:
+        return min(wall_seconds(call, device) for _ in range(1 + CALLS))
+
+    # A shared core stalls a short call for many times its own length, and may do so in step with the rounds.
+    is_short = device.type == "cpu" and wall_seconds(call, device) < STALL_SECONDS and least_seconds() <= LONG_SECONDS
+    return least_seconds if is_short else seconds
 
 
 def wall_seconds(call: Callable[[], object], device: torch.device) -> float:

@@ -137,6 +137,12 @@ def test_pruning_a_submodule_saves_the_whole_module(command):
     torch.testing.assert_close(*(prune_kit.load(project.Wrapper(), path).state_dict() for path in (saved, checkpoint)))
 
 
+def test_a_runtime_given_as_a_dict_is_saved_in_the_config(command):
+    runtime = {"name": "tests.cli.test_verbs.seconds_by_macs", "batch_size": 3}
+    printed = command(f'fit {OWN} --trainer.accelerator cpu --pruning.speedup 2 --pruning.runtime "{runtime}"')
+    assert "input 3×" in printed and yaml.safe_load((RUN / "config.yaml").read_text())["pruning"]["runtime"] == runtime
+
+
 def test_fit_takes_speedup_and_calibration(command):
     timed = "--pruning.speedup 2 --pruning.round_to 1 --pruning.runtime tests.cli.test_verbs.seconds_by_macs"
     command(f"fit {OWN} --trainer.accelerator cpu {timed} --pruning.calibration_batches 2")

@@ -13,7 +13,7 @@ from prune_kit.callbacks import PruningCallback
 from prune_kit.model.example import Example
 from prune_kit.reporting.table import measure
 from prune_kit.runtimes.onnx_runtime import OnnxRuntime
-from prune_kit.runtimes.timing import compare
+from prune_kit.runtimes.timing import clock_of, compare
 from tests.helpers import parameters, small_cnn
 from tests.latency.fakes import mlp
 
@@ -191,3 +191,9 @@ def test_the_planner_times_int8_files_on_the_runtimes_threads(monkeypatch):
 def test_a_burst_of_other_work_is_not_taken_for_a_speedup():
     dense = itertools.chain([5.4, 6.0], itertools.repeat(1.0))
     assert compare(dense.__next__, lambda: 1.0, precise=lambda _: False).speedup == 1
+
+
+def test_a_stall_of_a_shared_core_is_not_taken_for_a_short_calls_time(monkeypatch):
+    times = itertools.cycle([0.026, 0.002])
+    monkeypatch.setattr("prune_kit.runtimes.timing.wall_seconds", lambda *_: next(times))
+    assert clock_of(lambda: None, torch.device("cpu"))() == 0.002
