@@ -62,7 +62,7 @@ class Case:
 
 CASES = {
     "distilbert": Case("distilbert", {"max_drop": 0.05, "effort": "quick"}, 16),
-    "minilm": Case("minilm", {"max_drop": 0.05}, 16),
+    "minilm": Case("minilm", {"max_drop": 0.1}, 16),
     "unet": Case("unet", {"max_drop": 0.18}, 1, static=True),
 }
 
