@@ -67,21 +67,9 @@ class Engine:
                 raise ValueError("speedup can't be used with a sharded model. Give keep_macs instead.")
             model = plain_copy(model)  # gathered once, for the analysis
         self.analysis = Analysis(model, example, options.ignore, options.portable)
-        limits = self.analysis.limits(options.limits)
-        channels = MixedPruning if options.calibrated_dimensions else ChannelPruning
-        kind = channels if options.granularity == "channel" else WeightPruning
-        # A calibrated event leaves inference mode, and then writes to the masks.
-        with torch.inference_mode(False), tqdm(bar_format="Analysing the model…", leave=False, disable=None):
-            self.strategy: Strategy = kind(self.analysis, options, limits)
-            self.strategy.masks(device_of(model))
-
+        self._choose_strategy(model)
         self._shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
         self._dense_shapes = {name: list(shape) for name, shape in dense_shapes(model).items()}
-        first = self.strategy.layers if self.strategy.scores_pairs else []
-        listed = {layer.weight for layer in first}
-        others = [layer for layer in find_layers(model, example.outside)[0] if layer.weight not in listed]
-        self._scored = first + [layer for layer in others if len(layer.shape) > 2]
-        self._strategy_pairs = sum(layer.pairs for layer in first)
         self._needs_gradients = criterion_for(options.criterion, False).needs_gradients
         self._zeroing = Zeroing()
         self._attachments: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
@@ -101,6 +89,22 @@ class Engine:
         self.drift: dict[str, Any] | None = None
         self.filter_sums: Mapping[str, Tensor] = {}
         self.follow(live)
+
+    def _choose_strategy(self, model: nn.Module) -> None:
+        options, example = self.options, self.example
+        limits = self.analysis.limits(options.limits)
+        channels = MixedPruning if options.calibrated_dimensions else ChannelPruning
+        kind = channels if options.granularity == "channel" else WeightPruning
+        # A calibrated event leaves inference mode, and then writes to the masks.
+        with torch.inference_mode(False), tqdm(bar_format="Analysing the model…", leave=False, disable=None):
+            self.strategy: Strategy = kind(self.analysis, options, limits)
+            self.strategy.masks(device_of(model))
+
+        first = self.strategy.layers if self.strategy.scores_pairs else []
+        listed = {layer.weight for layer in first}
+        others = [layer for layer in find_layers(model, example.outside)[0] if layer.weight not in listed]
+        self._scored = first + [layer for layer in others if len(layer.shape) > 2]
+        self._strategy_pairs = sum(layer.pairs for layer in first)
 
     def follow(self, model: nn.Module) -> None:
         """Go on with a model that has the same tensors in other modules."""
@@ -333,6 +337,10 @@ class Engine:
         progress = self.options.progress_after(saved, state["progress"])
         if state["shrunk"] and progress < 1:
             raise ValueError("The saved model had already shrunk in place, so its target can't change. Prune it anew.")
+        if not self.progress and self.analysis.follow_saved(state["masks"].get("groups", {})):
+            self.analysis.model = plain_copy(self.model) if self.sharded else self.model
+            self._choose_strategy(self.analysis.model)
+            self.follow(self.model)
         self.strategy.load_state_dict(state["masks"] | {"applied": state.get("applied")})
         if saved["speedup"] != now["speedup"]:
             self.strategy.forget_target()

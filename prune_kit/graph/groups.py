@@ -239,14 +239,10 @@ def ids_of(channels: Channels, graph: Graph, group: Group) -> Ids:
     return channels.owned[axis.tensor][axis.axis][inside]
 
 
-def copies_among(channels: Channels, graph: Graph, reasons: Mapping[Group, str]) -> dict[str, str]:
-    """The modules in which one of these groups is the query heads of shared key-value heads, with its reason."""
-    if not (reasons and channels.copies):
+def query_head_groups(channels: Channels, graph: Graph) -> dict[str, Group]:
+    """By module, the groups that are the query heads of shared key-value heads."""
+    if not channels.copies:
         return {}
     unit_of = units_by_id(graph, channels)
-    return {
-        module: reason
-        for module, ids in channels.copies
-        for group, reason in reasons.items()
-        if group.units.start in unit_of[ids]
-    }
+    units = {module: unit_of[ids].max() for module, ids in channels.copies}
+    return {module: graph.groups[graph.group_of_unit[unit]] for module, unit in units.items() if unit != FIXED}

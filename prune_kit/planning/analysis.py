@@ -33,6 +33,7 @@ class Analysis:
         self.model, self.example = model, example
         self.ignored = {name for pattern in ignore for name in tensors_matching(model, pattern, "ignore")}
         self._found: dict[type[Dimension], Dimension] = {}
+        self._fixed_copies: dict[str, str] = {}
         self.configs = Configs(model, self.small_example) if portable else None
 
     def limits(self, by_pattern: Mapping[Pattern, float]) -> dict[str, float]:
@@ -44,11 +45,20 @@ class Analysis:
 
     @cached_property
     def channels(self) -> ChannelAnalysis:
-        found = analyse(self.model, self.example, self.ignored)
+        found = analyse(self.model, self.example, self.ignored, self._fixed_copies)
         if self.configs is None:
             return found
         graph = self.configs.restricted(self.model, found.graph)
         return replace(found, graph=graph, protected=graph.protected[len(found.graph.protected) :] + found.protected)
+
+    def follow_saved(self, groups: Mapping[str, int]) -> bool:
+        """A state of format 1 or 2 has cut key-value heads where query heads now go. Returns whether it has."""
+        found = self.channels.query_heads if groups else {}
+        others = [name for name, group in found.items() if groups.get(group.name, len(group.units)) != len(group.units)]
+        if others:
+            self._fixed_copies |= dict.fromkeys(others, "the saved state cuts their key-value heads instead")
+            del self.channels
+        return bool(others)
 
     def described(self, plan: Plan) -> Plan:
         """With portable=True, the plan also notes the config that gives its result."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from prune_kit.compat.pytorch import Conv, own_buffers
-from prune_kit.graph.groups import Graph, Protected, build_graph, copies_among, ids_of
+from prune_kit.graph.groups import Graph, Group, Protected, build_graph, ids_of, query_head_groups
 from prune_kit.graph.reasons import COMPUTED, DEPENDS, MAY_READ, NEVER_RUNS, NO_RULE
 from prune_kit.graph.tracer import Tracer, trace
 from prune_kit.model.example import Example, training_calls
@@ -23,6 +23,7 @@ class ChannelAnalysis:
     macs: int
     protected: list[Protected]
     training: list[Example]  # the calls that run in training mode
+    query_heads: dict[str, Group]  # by the module in which they share key-value heads
 
 
 def analyse(
@@ -56,7 +57,8 @@ def analyse(
     graph = build_graph(channels)
     faults = rehearse(model, graph, tracer, example, training)
     culprits = {group: f"{DEPENDS}: when narrower, {fault}" for group, fault in faults.items()}
-    if pinned := copies_among(channels, graph, culprits):  # whole key-value heads may still be able to go
+    pinned = {name: culprits[group] for name, group in query_head_groups(channels, graph).items() if group in culprits}
+    if pinned:  # whole key-value heads may still be able to go
         return analyse(model, example, ignored, channels.fixed_copies | pinned)
     for group, reason in culprits.items():
         channels.protect(ids_of(channels, graph, group), reason)
@@ -68,7 +70,7 @@ def analyse(
         for name, weight in weights.items()
         if weight not in channels.weights
     ]
-    return ChannelAnalysis(graph, tracer.macs, graph.protected + whole, training)
+    return ChannelAnalysis(graph, tracer.macs, graph.protected + whole, training, query_head_groups(channels, graph))
 
 
 def _why_no_layer(tracer: Tracer, weight: str | None) -> str:

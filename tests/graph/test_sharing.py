@@ -1,6 +1,7 @@
 """Multi-query and grouped attention."""
 
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -174,3 +175,14 @@ def test_a_layer_that_counts_its_heads_by_the_shared_config_gets_its_own_count(k
     small.set_attn_implementation("eager")
     assert [one.shape[1] for one in small(ids, output_attentions=True).attentions] == counts
     assert relative_error(small(ids).logits, model(ids).logits) < 1e-5
+
+
+def test_a_state_that_has_cut_key_heads_goes_on_so():
+    """Release 0.2.0 wrote it."""
+    state, weights, x, expected = torch.load(Path(__file__).parents[1] / "formats/earlier/pruner-grouped-2.pt")
+    for _ in range(2):
+        (model := attention(STYLES["repeat_kv"], 2)).load_state_dict(weights)
+        pruner = prune_kit.Pruner(model, x, sparsity=0.5, round_to=1)
+        pruner.load_state_dict(state)
+        small, state = pruner.shrink(), pruner.state_dict()
+        assert (small.kv_heads, small.n_rep) == (1, 4) and relative_error(small(x), expected) < 1e-5
