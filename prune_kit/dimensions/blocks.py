@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.calibration.batches import Batches
+from prune_kit.dimensions.caches import continuation
 from prune_kit.dimensions.dimension import Dimension, Ladder, Level, Specimen, Summary, Table
 from prune_kit.graph.groups import Protected
 from prune_kit.graph.tape import SUMS, ModuleCall, Tape, Value
@@ -22,7 +23,7 @@ from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example, training_calls
 from prune_kit.model.naming import is_within, layer_name, named_modules, named_tensors, plain_name
 from prune_kit.surgery.edits import Replace
-from prune_kit.surgery.equivalence import plan_fault
+from prune_kit.surgery.equivalence import TOLERANCE, plan_fault, relative_error
 from prune_kit.surgery.modules import dense_keys
 from prune_kit.surgery.plan import Plan
 
@@ -106,7 +107,7 @@ class RankedBranches(Ladder):
         idle: Collection[str],
         switch: Switch | None = None,
     ) -> None:
-        self._switch = switch or self._zeroed
+        self._switch = switch or (lambda model, index: _zeroed(model, branches[index]))
         self._branches, self._batches, self._cost, self._idle = branches, batches, cost, idle
         self.rungs, self._order, self._ranking = len(branches), list[int](), self._rank()
 
@@ -140,16 +141,17 @@ class RankedBranches(Ladder):
     def _rank(self) -> Iterator[int]:
         yield from rank_branches(self._batches, self._switch, self._savings)
 
-    @contextmanager
-    def _zeroed(self, model: nn.Module, index: int) -> Iterator[None]:
-        """The tensors' values belong to the dense model, and stay as they are."""
-        tensors = named_tensors(model)
-        before = [(tensors[name], tensors[name].data) for name in self._branches[index].tensors]
-        for tensor, values in before:
-            tensor.data = torch.zeros_like(values)
-        yield
-        for tensor, values in before:
-            tensor.data = values
+
+@contextmanager
+def _zeroed(model: nn.Module, branch: Branch) -> Iterator[None]:
+    """The tensors' values belong to the dense model, and stay as they are."""
+    tensors = named_tensors(model)
+    before = [(tensors[name], tensors[name].data) for name in branch.tensors]
+    for tensor, values in before:
+        tensor.data = torch.zeros_like(values)
+    yield
+    for tensor, values in before:
+        tensor.data = values
 
 
 def removal(branches: Iterable[Branch]) -> Plan:
@@ -179,10 +181,16 @@ def find_branches(
             else:
                 branches.append(found)
     training, _ = training_calls(example, scratch_copy(model))
+    if branches and (cached := continuation(model, example)):
+        needed = _needed_by_a_cache(model, branches, cached)
+        why = "without it, a sequence goes on differently from its key-value cache"
+        protected += [Protected(f"{one.name} (block)", (one.name,), 0, why) for one in needed]
+        branches = [one for one in branches if one not in needed]
     pending, sound = [branches] if branches else [], []
     while pending:
         trial = pending.pop()
-        fault = plan_fault(model, removal(trial), partial(zero_branches, branches=trial), example, training)
+        mask = partial(zero_branches, branches=trial)
+        fault = plan_fault(model, removal(trial), mask, example, training)
         if fault is None:
             sound += trial
         elif len(trial) == 1:
@@ -190,6 +198,22 @@ def find_branches(
         else:
             pending += [trial[len(trial) // 2 :], trial[: len(trial) // 2]]
     return sound, protected
+
+
+def _needed_by_a_cache(model: nn.Module, branches: list[Branch], cached: Example) -> list[Branch]:
+    """Each is tried alone, since no layer misses the cache's length once all attention has gone."""
+    modules, needed = named_modules(trial := scratch_copy(model).float()), []
+    for branch in branches:
+        with _zeroed(trial, branch):
+            expected = cached.run(trial)
+        (plan := removal([branch])).apply(trial)
+        try:
+            agrees = relative_error(cached.run(trial), expected) <= TOLERANCE
+        except Exception:  # the user's forward can raise anything
+            agrees = False
+        plan.undo(trial, lambda _, tensor: tensor, modules.__getitem__)
+        needed += [] if agrees else [branch]
+    return needed
 
 
 class _Finder:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,14 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.dimensions.dimension import Dimension, Level, Specimen, Summary
+from prune_kit.dimensions.flow import modules_around
 from prune_kit.graph.tape import OpCall, Tape, Value
 from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example, training_calls
-from prune_kit.model.naming import is_within, named_modules, named_tensors, plain_name
+from prune_kit.model.naming import is_within, named_modules, named_tensors, plain_name, relative_name
 from prune_kit.model.nested import tensors_in
-from prune_kit.surgery.edits import FirstToken
-from prune_kit.surgery.equivalence import plan_fault
+from prune_kit.surgery.edits import ReadFirstToken
+from prune_kit.surgery.equivalence import plan_fault, training_shapes
 from prune_kit.surgery.plan import Plan
+from prune_kit.surgery.tokens import FirstTokenReader, count_sequences
+from prune_kit.surgery.wrapping import wrapper_of
 
 
 class FirstTokenOnly(Dimension):
@@ -27,14 +30,17 @@ class FirstTokenOnly(Dimension):
     is_free = True
 
     def __init__(self, specimen: Specimen) -> None:
-        self.modules = find_first_token_modules(specimen.model, specimen.example, specimen.tape, specimen.ignored)
+        model, example, tape = specimen.model, specimen.example, specimen.tape
+        found = _find_modules(model, example, tape, specimen.ignored)
+        edit = _proven_edit(model, example, tape, found) if found else None
+        self.modules, self._plan = (found, Plan((edit,))) if edit else ([], Plan())
 
     @property
     def deepest(self) -> Level:
         return True if self.modules else None
 
     def plan(self, level: Level) -> Plan:
-        return first_token(self.modules)
+        return self._plan
 
     def from_state(self, saved: Any, applied: Plan) -> Level:
         if not self.modules:
@@ -52,7 +58,7 @@ class FirstTokenOnly(Dimension):
         return f"The outputs need only the first token of {', '.join(summary)}, so the others are skipped."
 
 
-def find_first_token_modules(model: nn.Module, example: Example, tape: Tape, ignored: Collection[str]) -> list[str]:
+def _find_modules(model: nn.Module, example: Example, tape: Tape, ignored: Collection[str]) -> list[str]:
     """The outermost modules that give the same result on the first token of their [N, tokens, width] input alone."""
     modules, runs, found = named_modules(model), Counter(call.name for call in tape.calls), list[str]()
     for call in reversed(tape.calls):
@@ -69,16 +75,36 @@ def find_first_token_modules(model: nn.Module, example: Example, tape: Tape, ign
         # A module that drops the other tokens itself has nothing to skip.
         if _has_all(call.result, tokens) and not any(tensor in ignored for tensor in own):
             found = [name, *(inner for inner in found if not is_within(inner, [name]))]
-    if not found:
-        return []
+    return found
+
+
+def _proven_edit(model: nn.Module, example: Example, tape: Tape, found: Sequence[str]) -> ReadFirstToken | None:
     training, _ = training_calls(example, in_training := scratch_copy(model))
-    if _reads_others(in_training, found, training):
-        return []
-    return [] if plan_fault(model, first_token(found), lambda _: None, example, training) else found
+    if _reads_others(in_training, found, training) or not (edit := _reader(model, [example, *training], tape, found)):
+        return None
+    return None if plan_fault(model, Plan((edit,)), lambda _: None, example, training) else edit
 
 
-def first_token(modules: Sequence[str]) -> Plan:
-    return Plan(tuple(map(FirstToken, modules)))
+def _reader(model: nn.Module, calls: Sequence[Example], tape: Tape, found: Sequence[str]) -> ReadFirstToken | None:
+    """On the innermost module around them that returns none of the other tokens. The first call is in eval mode."""
+    first = next(call for call in tape.calls if plain_name(call.name) == found[0])
+    tokens = next(filter(None, first.inputs)).shape[:2]
+    around = [name for name in modules_around(tape, first.start) if all(is_within(one, [name]) for one in found)]
+    modules, outputs = named_modules(trial := scratch_copy(model)), defaultdict(list)
+    for name in around:
+        modules[name].register_forward_hook(lambda _, __, output, name=name: outputs[name].append(output))
+    calls[0].run(trial)
+    readers = [name for name in around if not any(one.shape[:2] == tokens for one in _sequences(outputs[name]))]
+    training_shapes(trial, list(calls[1:]))
+    for name in (name for name in readers if name not in found):
+        earlier = wrapper_of(modules[name], FirstTokenReader)
+        inside = (*(earlier.modules if earlier else ()), *(str(relative_name(one, name)) for one in found))
+        return ReadFirstToken(name, inside, max(map(count_sequences, outputs[name])))
+    return None
+
+
+def _sequences(outputs: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(outputs) if tensor.ndim > 2]
 
 
 def _has_all(value: Value | None, tokens: Value) -> bool:

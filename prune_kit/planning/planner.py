@@ -115,7 +115,7 @@ class Planner:
     @cached_property
     def _ladders(self) -> dict[Dimension, Ladder]:
         def cost(dimension: Dimension, level: Level) -> float:
-            return self._prices.share(Choice().at(dimension, level))
+            return self._prices.rough_share(Choice().at(dimension, level))
 
         idle, offered = self._dimensions.skipping(self._free).idle, self._dimensions.offered
         return {one: one.ladder(self._batches, partial(cost, one), idle) for one in offered if not one.is_free}
@@ -193,9 +193,17 @@ class Planner:
             if rung == self._ladders[dimension].rungs:
                 return None
             missed, rung = rung, max(self._guess(start, dimension, budget, rung) or 0, rung + 1)
-        while rung and rung - 1 > missed and self._fits(self._at(start, dimension, rung - 1), budget):
+        while rung and rung - 1 > missed and self._milder_fits(start, dimension, budget, rung):
             rung -= 1
         return rung
+
+    def _milder_fits(self, start: Choice, dimension: Dimension, budget: float, rung: int) -> bool:
+        """Where a timing is slow, a rung that should miss by far is not timed."""
+        if self._prices.is_slow:
+            ladder, share = self._ladders[dimension], self._prices.share(self._at(start, dimension, rung))
+            if share * (ladder.estimate(rung - 1) / ladder.estimate(rung)) ** 0.5 > budget:
+                return False
+        return self._fits(self._at(start, dimension, rung - 1), budget)
 
     @cached_property
     def _ranked_units(self) -> tuple[np.ndarray, np.ndarray]:

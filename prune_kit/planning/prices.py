@@ -12,11 +12,19 @@ from prune_kit.planning.allocation import Allocator
 from prune_kit.planning.choices import Choice, Counts, Dimensions
 from prune_kit.planning.speedup import Trial, WidthSearch, too_slow
 from prune_kit.planning.widths import ROUNDING
+from prune_kit.runtimes.runtime import Runtime
 
 
 class Prices(Protocol):
+    is_slow: bool
+    """Whether each share takes a compile or an export."""
+
     def share(self, choice: Choice, near: float | None = None) -> float:
         """Worth more care if it comes out `near` that share."""
+        ...
+
+    def rough_share(self, choice: Choice) -> float:
+        """Good enough to rank by, and never slow."""
         ...
 
     def narrowed(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
@@ -31,12 +39,17 @@ class Prices(Protocol):
 
 
 class CountedPrices:
+    is_slow = False
+
     def __init__(self, dimensions: Dimensions, counts: Counts, name: str) -> None:
         self._dimensions, self._counts, self._name = dimensions, counts, name
         self._dense = max(counts.total(self._name, Choice()), 1)
 
     def share(self, choice: Choice, near: float | None = None) -> float:
         return self._counts.total(self._name, choice) / self._dense / ROUNDING
+
+    def rough_share(self, choice: Choice) -> float:
+        return self.share(choice)
 
     def narrowed(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
         widths, floor = self._dimensions.widths, self._dimensions.narrowest(choice)
@@ -67,6 +80,10 @@ class TimedPrices:
             analysis.model, analysis.example, widths.graph if widths else None, dimensions.options.runtime
         )
         self._timed: dict[Choice, tuple[float, bool]] = {Choice(): (1.0, True)}  # and whether that was precise
+        self.is_slow = Runtime.of(dimensions.options.runtime).kind.builds_slowly
+
+    def rough_share(self, choice: Choice) -> float:
+        return self._macs.share(choice) if self.is_slow else self.share(choice)
 
     def share(self, choice: Choice, near: float | None = None) -> float:
         def is_near(speedup: float) -> bool:

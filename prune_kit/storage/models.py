@@ -27,6 +27,7 @@ from prune_kit.storage.state import FORMAT_VERSION, saved_state
 from prune_kit.surgery.edits import Replace, SetAttribute
 from prune_kit.surgery.modules import dense_keys
 from prune_kit.surgery.plan import Plan
+from prune_kit.surgery.record import is_record
 from prune_kit.surgery.tensors import laid_out_like, replace_tensors
 
 CALLBACK_KEY = "PruningCallback"
@@ -196,8 +197,8 @@ def _fill(model: nn.Module, saved: Mapping[str, Any], plan: Plan, path: str) -> 
         for name, shape in shapes.items()
         if tuple(saved["dense_shapes"].get(name, shape)) == shape or name in saved["cut_earlier"]
     }
-    # A module with such an edit notes every number within it.
-    noted = [edit.name for edit in plan.module_edits if edit.effect]
+    # A model with a resize notes every number within it.
+    noted = [""] if any(edit.changes_outputs for edit in plan.module_edits) else plan.removed
     unknown = [name for name in unknown_groups(model, recorded) if not is_within(name, noted)]
     if unknown and resized.keys() & unrecorded.keys():
         raise ValueError(
@@ -208,5 +209,5 @@ def _fill(model: nn.Module, saved: Mapping[str, Any], plan: Plan, path: str) -> 
     replace_tensors(model, resized, groups)
     Plan(tuple(plan.module_edits)).apply(model)
     state = model.state_dict()  # for its own names, and the versions that it carries
-    state.update({name: saved["state_dict"][plain_name(name)] for name in state})
+    state.update({name: saved["state_dict"][plain_name(name)] for name in state if not is_record(name)})
     model.load_state_dict(state)

@@ -19,6 +19,7 @@ from prune_kit.storage.pretrained.record import read_record
 from prune_kit.storage.safetensor import SUFFIX, read_safetensors
 from prune_kit.storage.sharded import read_weights
 from prune_kit.surgery.plan import noted_buffers, noted_edits
+from prune_kit.surgery.record import is_record
 
 _PRETRAINED = ("model.safetensors", "pytorch_model.bin")
 
@@ -37,7 +38,7 @@ def read(path: PathLike) -> dict[str, Any]:
 
 def with_no_record(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """A state_dict as `save` would have written it, knowing no more of the cut than its metadata tells."""
-    state = {plain_name(name): value for name, value in state_dict.items()}
+    state = {plain_name(name): value for name, value in state_dict.items() if not is_record(name)}
     noted = {"edits": noted_edits(state_dict), "other_buffers": noted_buffers(state_dict)}
     return {"format_version": 1, "state_dict": state, "dense_shapes": {}, "groups": {}, **noted}
 

@@ -21,6 +21,7 @@ from prune_kit.surgery.modules import Removed, ResizeInput, keep_first_token
 from prune_kit.surgery.outputs import Rule, is_rule
 from prune_kit.surgery.renumbering import accept_keys_without_gaps
 from prune_kit.surgery.scaling import scaling_parts, set_scaling
+from prune_kit.surgery.tokens import FirstTokenReader, SkipTokens
 from prune_kit.surgery.wrapping import unwrap, wrap, wrapper_of
 
 # A module whose attribute was set remembers the first value, so that `save` can tell which were.
@@ -85,6 +86,8 @@ class ModuleEdit(ABC):
     """What the module does afterwards, where no tensor's shape tells of it."""
     is_hook: ClassVar[bool] = False
     """Whether it adds code around a forward, which code that is already compiled doesn't notice."""
+    changes_outputs: ClassVar[bool] = False
+    """Whether the same tensors give other outputs without it."""
     moves_inward: ClassVar[bool] = False
     """Whether it belongs to the network, when it was made on a module that merely holds the network."""
 
@@ -104,6 +107,11 @@ class ModuleEdit(ABC):
     def is_possible(self, module: nn.Module) -> bool:
         """Whether a cut of `module` can have made it. A damaged file may hold any values."""
         return True
+
+    @property
+    def idle(self) -> list[str]:
+        """The modules that it leaves with nothing to do, or with a single token."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -171,6 +179,10 @@ class Replace(ModuleEdit):
     def is_possible(self, module: nn.Module) -> bool:
         return bool(self.name) and (self.outputs is None or _is_count(self.outputs))
 
+    @property
+    def idle(self) -> list[str]:
+        return [self.name]
+
 
 @dataclass(frozen=True)
 class Resize(ModuleEdit):
@@ -182,7 +194,8 @@ class Resize(ModuleEdit):
     before: Size
     after: Size
     multiple: int = 1
-    effect, is_hook, moves_inward = "resizes its images", True, True
+    effect = "resizes its images"
+    is_hook = changes_outputs = moves_inward = True
 
     def apply(self, model: nn.Module) -> None:
         module = named_modules(model)[self.name]
@@ -214,7 +227,7 @@ class ScalingEdit(ModuleEdit):
     guarded: str
     outputs: tuple[Rule, ...]
     training_outputs: tuple[Rule, ...]
-    is_hook = True
+    is_hook = changes_outputs = True
 
     def apply(self, model: nn.Module) -> None:
         module, settings = named_modules(model)[self.name], {k: v for k, v in vars(self).items() if k != "name"}
@@ -265,7 +278,7 @@ class LimitUpsampling(ScalingEdit):
 
 @dataclass(frozen=True)
 class FirstToken(ModuleEdit):
-    """Run a module on the first token of its input alone."""
+    """Run a module on the first token of its input alone, in every call. Only files of format 2 have it."""
 
     effect, is_hook = "skips tokens", True
 
@@ -331,6 +344,41 @@ class Describe(ModuleEdit):
         return hasattr(module, "save_pretrained") and isinstance(self.changes, dict)
 
 
+@dataclass(frozen=True)
+class ReadFirstToken(ModuleEdit):
+    """In calls of this module, run the `modules` inside it on the first token alone.
+
+    That holds while it returns no more than so many `sequences`: tensors with more than two axes.
+    """
+
+    modules: tuple[str, ...]
+    sequences: int
+    effect, is_hook = "skips tokens", True
+
+    def apply(self, model: nn.Module) -> None:
+        inside = named_modules(named_modules(model)[self.name])
+        wrap(inside[""], reader := FirstTokenReader(self.modules, self.sequences))
+        for name in self.modules:
+            if name in inside and not isinstance(inside[name], Removed):
+                inside[name].register_forward_pre_hook(SkipTokens(reader), with_kwargs=True)
+                _have_it_called(inside, name)
+
+    def undo(self, model: nn.Module, original: Callable[[str], nn.Module]) -> None:
+        unwrap(named_modules(model)[self.name], FirstTokenReader)
+
+    @classmethod
+    def found_on(cls, name: str, module: nn.Module) -> Iterator[ModuleEdit]:
+        if reader := wrapper_of(module, FirstTokenReader):
+            yield cls(name, reader.modules, reader.sequences)
+
+    def is_possible(self, module: nn.Module) -> bool:
+        return type(self.sequences) is int and all(isinstance(name, str) and name for name in self.modules)
+
+    @property
+    def idle(self) -> list[str]:
+        return [f"{self.name}.{name}".removeprefix(".") for name in self.modules]
+
+
 def _have_it_called(modules: Mapping[str, nn.Module], child: str) -> None:
     for name, module in modules.items():
         if is_within(child.rpartition(".")[0], [name]):
@@ -366,6 +414,7 @@ MODULE_EDITS: tuple[type[ModuleEdit], ...] = (
     ResizeAround,
     LimitUpsampling,
     FirstToken,
+    ReadFirstToken,
     Bypass,
     Replace,
     Describe,

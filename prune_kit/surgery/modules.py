@@ -11,6 +11,7 @@ from torch.fx import Proxy
 from prune_kit.compat.pytorch import own_parameters
 from prune_kit.model.naming import named_modules, plain_name
 from prune_kit.surgery.images import Size, holds_pixels, scaled_image, scaled_size
+from prune_kit.surgery.record import is_record
 
 
 class Removed(nn.Module):
@@ -78,4 +79,4 @@ def dense_keys(model: nn.Module) -> tuple[str, ...]:
     """The keys that the model's state_dict had before any module was removed."""
     removed = [(name, module) for name, module in named_modules(model).items() if isinstance(module, Removed)]
     gone = [f"{name}.{key}".removeprefix(".") for name, module in removed for key in module.dense_keys]
-    return (*map(plain_name, model.state_dict()), *gone)
+    return (*(plain_name(key) for key in model.state_dict() if not is_record(key)), *gone)

@@ -14,7 +14,6 @@ from prune_kit.model.naming import is_within, named_modules, named_tensors, plai
 from prune_kit.surgery.edits import (
     MODULE_EDITS,
     Edit,
-    FirstToken,
     ModuleEdit,
     Replace,
     Resample,
@@ -22,6 +21,7 @@ from prune_kit.surgery.edits import (
     Slice,
     TensorEdit,
 )
+from prune_kit.surgery.record import KEY, decoded, encoded, is_record
 from prune_kit.surgery.tensors import cut_buffers, laid_out_like, replace_tensors
 
 KINDS: dict[str, type[Edit]] = {kind.__name__: kind for kind in (Resample, *MODULE_EDITS)}
@@ -61,7 +61,7 @@ class Plan:
     @property
     def idle(self) -> list[str]:
         """The modules that go, or that are left with a single token."""
-        return [edit.name for edit in self.edits if isinstance(edit, Replace | FirstToken)]
+        return [name for edit in self.module_edits for name in edit.idle]
 
     def edited(self, name: str, tensor: Tensor) -> Tensor:
         """Edit the tensor called `name`, or another of its shape, such as its momentum. The layout is kept."""
@@ -78,9 +78,8 @@ class Plan:
         replace_tensors(model, {name: self.edited(name, tensors[name]) for name in self.tensor_edits}, self.groups)
         for edit in self.module_edits:
             edit.apply(model)
-            if edit.effect and NOTE not in vars(module := named_modules(model)[edit.name]):
-                module.register_state_dict_post_hook(note_edits)
-                vars(module)[NOTE] = None  # once is enough
+            if edit.effect:
+                _have_it_noted(named_modules(model), edit)
 
     def undo(
         self, model: nn.Module, widened: Callable[[str, Tensor], Tensor], original_module: Callable[[str], nn.Module]
@@ -133,6 +132,43 @@ def module_edits(model: nn.Module) -> Plan:
     )
 
 
+def _have_it_noted(modules: Mapping[str, nn.Module], edit: ModuleEdit) -> None:
+    """A resize comes with changes elsewhere, so the state_dict of any module around it tells of them all."""
+    around = [name for name in modules if is_within(edit.name, [name])] if edit.changes_outputs else [edit.name]
+    for module in (modules[name] for name in around if NOTE not in vars(modules[name])):
+        module.register_state_dict_post_hook(note_edits)
+        vars(module)[NOTE] = None  # once is enough
+    if edit.changes_outputs and KEY not in vars(module := modules[edit.name]):
+        module.register_state_dict_post_hook(write_record)
+        module.register_load_state_dict_pre_hook(check_record)
+        vars(module)[KEY] = None
+
+
+def _recorded(module: nn.Module) -> list[dict[str, Any]]:
+    edits = module_edits(module).module_edits
+    if not any(edit.changes_outputs and not edit.name for edit in edits):  # it has been undone
+        return []
+    return Plan(tuple(edit for edit in edits if edit.changes_outputs or isinstance(edit, SetAttribute))).state_dict()[
+        "edits"
+    ]
+
+
+def write_record(module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    """A state_dict hook. With this entry, the weights can't be loaded as those of a model that is not scaled."""
+    if edits := _recorded(module):
+        state[prefix + KEY] = encoded(edits)
+
+
+def check_record(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """A hook before load_state_dict, whose last argument collects the errors."""
+
+    def scaling(edits: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [edit for edit in edits if edit.get("kind") != SetAttribute.__name__]
+
+    if prefix + KEY in state and scaling(decoded(state.pop(prefix + KEY))) != scaling(_recorded(module)):
+        rest[-1].append(f"The weights are for another resolution than {prefix[:-1] or 'the model'} works at.")
+
+
 def note_edits(module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
     """A state_dict hook. The metadata can hold the edits that show in no shape, and changes no key."""
     metadata[NOTE] = module_edits(module).state_dict().get("edits", [])
@@ -141,11 +177,11 @@ def note_edits(module: nn.Module, state: Any, prefix: str, metadata: dict[str, A
 
 
 def noted_edits(state_dict: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """What `note_edits` left, by the names of the whole model."""
+    """What `note_edits` and `write_record` left, by the names of the whole model."""
+    notes = [(prefix, metadata.get(NOTE, ())) for prefix, metadata in module_metadata(state_dict).items()]
+    notes += [(key.removesuffix(KEY).rstrip("."), decoded(state_dict[key])) for key in state_dict if is_record(key)]
     edits = [
-        edit | {"name": plain_name(f"{prefix}.{edit['name']}".strip("."))}
-        for prefix, metadata in module_metadata(state_dict).items()
-        for edit in metadata.get(NOTE, ())
+        edit | {"name": plain_name(f"{prefix}.{edit['name']}".strip("."))} for prefix, own in notes for edit in own
     ]
     return [edit for place, edit in enumerate(edits) if edit not in edits[:place]]
 

@@ -4,6 +4,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.dimensions.models import UNet
 from tests.helpers import block, macs
 
 SHAPE = (3, 6, 6)
@@ -55,6 +56,22 @@ class Module(LightningModule):
         make = self.make_optimizer or (lambda weights: torch.optim.SGD(weights, 0.05, 0.9, weight_decay=1e-3))
         optimizer = make(self.parameters())
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+
+class Segmenter(Module):
+    """A U-Net that is to paint each image in its class. It takes the images of any loader here."""
+
+    def __init__(self):
+        super().__init__()
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            self.network = UNet("transposed")
+
+    def training_step(self, batch):
+        return F.cross_entropy(self.network(F.interpolate(batch[0], 16)), batch[1].view(-1, 1, 1).expand(-1, 16, 16))
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch), sync_dist=True)
 
 
 def samples(count=32):

@@ -23,7 +23,7 @@ from prune_kit.callbacks import PruningCallback
 from prune_kit.callbacks.ranks import Ranks
 from prune_kit.compat.collectives import alone
 from prune_kit.reporting import table
-from tests.callbacks.helpers import Module, fit, large_images, loader, transformer
+from tests.callbacks.helpers import Module, Segmenter, fit, large_images, loader, transformer
 from tests.callbacks.test_refitting import new_head
 from tests.helpers import macs
 
@@ -162,6 +162,7 @@ CASES = {
     "ddp, sharded optimizer": lambda: ddp(SHRINK, zero_redundancy, precision="64-true"),
     "ddp, collectives": lambda: ddp({"calibration_batches": 2, "penalty": 1e-4}, Talks, unused=True),
     "ddp, resized": lambda: ddp(RESIZED | SHRINK, transformer, data=large_images(), validation=large_images()),
+    "ddp, upsampling": lambda: ddp({"dimensions": ["resolution", "upsampling"], "keep_macs": 0.1}, Segmenter),
     "ddp, answers": answers,
     "ddp, patience": patience,
     "fsdp": lambda: fsdp({}, folder="fsdp"),

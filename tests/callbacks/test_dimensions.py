@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import BaseFinetuning, EMAWeightAveraging, Mode
 
 import prune_kit
 from prune_kit.callbacks import PruningCallback
-from tests.callbacks.helpers import Module, fit, large_images, trainer_with, transformer
+from tests.callbacks.helpers import Module, Segmenter, fit, large_images, trainer_with, transformer
 from tests.helpers import relative_error, same_state
 
 IMAGES = large_images().dataset.tensors[0]
@@ -60,6 +60,25 @@ def test_a_shrunk_run_with_an_average_resumes_and_loads(options):
         trainer.validate(module, large_images(), path, verbose=False)
         assert relative_error(outputs(module), expected) < 1e-6
         assert macs(module) == macs(prune_kit.load(transformer(), path))
+
+
+@pytest.mark.parametrize("shrink", [False, True])
+def test_a_segmenter_trains_on_at_a_lower_resolution_and_resumes(shrink):
+    options = {"dimensions": ["resolution", "upsampling"], "keep_macs": 0.1, "shrink_at_target": shrink}
+    options |= {"start_epoch": 1, "distill": 1.0}
+    module, pruning, trainer = run(options, EMAWeightAveraging(decay=0.5), module=Segmenter(), save=True)
+    summary, x = pruning.pruner.summary(), torch.randn(2, 3, 16, 16)
+    assert summary["upsampling"]["factor"] > 1 and summary["resolution"]["kept"] != [16, 16]
+    assert pruning.history[2]["metrics"]["val_loss"] < pruning.history[1]["metrics"]["val_loss"]
+    resumed = run(options, EMAWeightAveraging(decay=0.5), module=Segmenter(), ckpt_path="epoch=1.ckpt")[0]
+    assert same_state(resumed, module.state_dict())
+    final = module.eval().network(x)
+    for model in (prune_kit.load(Segmenter().network, "epoch=2.ckpt"), pruning.pruner.shrink().network):
+        assert relative_error(model.eval()(x), final) < 1e-6
+
+    trainer.callbacks = [pruning]
+    trainer.validate(module, large_images(), "epoch=0.ckpt", verbose=False)
+    assert torch.equal(module.eval().network(x), prune_kit.load(Segmenter(), "epoch=0.ckpt").eval().network(x))
 
 
 def test_masked_shrunk_and_resumed_runs_agree(capsys):

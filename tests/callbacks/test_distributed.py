@@ -60,6 +60,7 @@ def test_ddp(device, tmp_path):
     assert all(result["refitted"] for name, result in first.items() if "new head" in name)
     assert not first["ddp, default ramp"]["refitted"]
     assert first["ddp, resized"]["weights"]["network.pos_embed"].shape[1] < 17
+    assert b"LimitUpsampling" in bytes(first["ddp, upsampling"]["weights"]["network._prune_kit_record"].tolist())
     if device.type == "cpu":  # cuDNN's gradients are not the same to the bit
         same(first["ddp, shrunk, resumed"]["weights"], first["ddp, shrunk"]["weights"])
         assert first["ddp, speedup"]["timed"] > last["ddp, speedup"]["timed"] == 0
@@ -69,7 +70,7 @@ def test_fsdp(device, tmp_path):
     ranks = launch(tmp_path, device, "fsdp")
     first, last = ranks[0], ranks[-1]
     assert "shrink_at_target can't be used with ModelParallelStrategy" in first.pop("fsdp, shrunk")
-    assert "dimensions=['blocks', 'resolution'] can't be used with" in first.pop("fsdp, blocks")
+    assert "dimensions=['blocks', 'resolution', 'upsampling'] can't be used with" in first.pop("fsdp, blocks")
     check_runs(first, last)
     if device.type == "cpu":
         same(first["fsdp, resumed"]["weights"], first["fsdp"]["weights"])

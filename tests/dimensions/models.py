@@ -50,7 +50,7 @@ class UNet(nn.Module):
         self.ups, self.head = nn.ModuleList(Up(enlargement, adds) for _ in range(2)), nn.Conv2d(8, 5, 1)
 
     def encode(self, x):
-        x = x.float() / 255 if x.dtype == torch.uint8 else x
+        x = x.float()
         return [x := down(x) for down in self.downs]
 
     def decode(self, maps):
