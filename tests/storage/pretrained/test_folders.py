@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -140,3 +141,12 @@ def test_faults_are_named(without_blocks, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["MyModel"]}))
     with pytest.raises(ValueError, match=r"MyModel.*prune_kit\.load"):
         prune_kit.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["refused", "portable"])
+def test_a_folder_of_format_3_opens(name):
+    kept = Path(__file__).parents[2] / "formats" / "earlier"
+    ids, expected, count = torch.load(kept / "folder-3-outputs.pt")[name]
+    dense, folder = bert(hidden_size=8, intermediate_size=32, max_position_embeddings=10), kept / f"folder-{name}-3"
+    for model in (prune_kit.from_pretrained(folder), prune_kit.load(dense, folder)):
+        assert model.num_parameters() == count and relative_error(model(ids).logits, expected) < 1e-5
