@@ -45,4 +45,4 @@ def device(request):
 @pytest.fixture
 def brief_recovery(monkeypatch):
     """For tests in which the default recovery must run, but need not achieve anything."""
-    monkeypatch.setattr("prune_kit.calibration.budget.MOST_STEPS", 12)
+    monkeypatch.setattr("prune_kit.calibration.budget.MOST_STEPS", 25)

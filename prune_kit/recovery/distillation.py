@@ -19,7 +19,7 @@ from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.model.modes import sandbox
 from prune_kit.model.naming import named_tensors
-from prune_kit.model.samples import mapped
+from prune_kit.model.samples import mapped, samples_in
 from prune_kit.ops.masking import MaskApplier
 from prune_kit.recovery.captured import CapturedStep
 from prune_kit.recovery.features import Features
@@ -61,7 +61,8 @@ class Distillation:
         self._weights = [one for one in student.parameters() if one.is_floating_point() and id(one) not in still]
         matrices = [one for one in self._weights if one.ndim > 1]
         inputs = sum(one.numel() for one in matrices) / max(sum(map(len, matrices)), 1)
-        self._first_rate = FIRST_RATE * (1024 / max(inputs, 1)) ** 0.5
+        batch = min(samples_in(batches.fitted[0]), batches.budget.training_batch, 32)  # a smaller one is noisier
+        self._first_rate = FIRST_RATE * (1024 / max(inputs, 1) * batch / 32) ** 0.5
         self._factors = [FAST_FACTOR if id(one) in fast else 1.0 for one in self._weights]
         masked = [(tensors[name], mask) for name, mask in masks if name in tensors]
         self._zero = MaskApplier(*zip(*masked)) if masked else lambda: None

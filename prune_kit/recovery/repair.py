@@ -20,7 +20,7 @@ from prune_kit.model.naming import is_within, named_tensors
 from prune_kit.model.samples import samples_in
 from prune_kit.ops.masking import apply_masks_
 from prune_kit.recovery.compensation import compensate
-from prune_kit.recovery.distillation import Distillation, trial_length
+from prune_kit.recovery.distillation import SHORTEST_TRIAL, Distillation, trial_length
 from prune_kit.recovery.features import Features
 from prune_kit.recovery.head import HeadScale, starved_head
 from prune_kit.recovery.norms import update_norms
@@ -170,7 +170,8 @@ class Repair:
         cost = Cost.of(student, batches.first, Tape(student, batches.first))
         calls = batches.some(batches.fitted, batches.samples, batches.budget.training_batch)
         size = max(map(samples_in, calls)) if len(calls) < 3 else round(batches.samples / len(calls))
-        return batches.budget.steps(cost, size, batches.samples + batches.reader.samples_left)
+        steps = batches.budget.steps(cost, size, batches.samples + batches.reader.samples_left)
+        return steps if steps >= SHORTEST_TRIAL else 0
 
     def __call__(self, cut: Cut) -> Repaired:
         return self.recovered(self.refitted(self.compensated(cut)))

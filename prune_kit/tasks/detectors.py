@@ -71,7 +71,7 @@ class Queries(Form):
         for name, boxes in tensors.items():
             if len(shape) == 3 and name != evidence.name and boxes.shape == (*shape[:2], 4):
                 is_relative = boxes.is_floating_point() and bool(((boxes >= 0) & (boxes <= 1)).all())
-                if is_relative and evidence.first.min() < 0:
+                if is_relative and (evidence.first.min() < 0 or evidence.key.endswith("logits")):
                     return cls(evidence, evidence.name, name)
         return None
 

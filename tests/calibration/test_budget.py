@@ -33,7 +33,7 @@ def samples_run(work, kind):
 
 
 def test_more_effort_does_more_work(monkeypatch):
-    monkeypatch.setattr(budget, "MOST_STEPS", 20)
+    monkeypatch.setattr(budget, "MOST_STEPS", 30)
     model, data = mlp(3), torch.randn(9000, 8)
     quick, normal, thorough = (
         samples_run(lambda effort=effort: prune(model, data[:1], data, sparsity=0.5, effort=effort), nn.Tanh)
