@@ -45,7 +45,8 @@ class Reader:
         calls, samples, size, batches = [], 0, 0, 0
         self._order = _seeded(lambda: self._shuffled(most_samples, most_bytes), 0)
         self._unread = self._calls(self._source if self._order is None else self._in_order(self._order))
-        for call in tqdm(self._unread, "Reading", unit="batch", leave=False, delay=2, disable=None):
+        # A bar closes what it was given, and the rest must stay open.
+        for call in tqdm(islice(self._unread, None), "Reading", unit="batch", leave=False, delay=2, disable=None):
             calls += [call] * bool(samples_in(call))
             samples, size, batches = samples + samples_in(call), size + bytes_in(call), batches + 1
             if samples >= most_samples or size >= most_bytes:
