@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,7 +17,6 @@ from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.judge import Judge
 from prune_kit.compat.collectives import alone
 from prune_kit.compat.fsdp import local, local_rows, sharded_modules, whole
-from prune_kit.compat.pytorch import below_autograd
 from prune_kit.graph.tracer import batch_size_of
 from prune_kit.importance.criteria import Criterion, criterion_for
 from prune_kit.importance.inputs import ScoringInputs
@@ -27,25 +25,27 @@ from prune_kit.importance.taylor import TaylorSums
 from prune_kit.model.checks import check_model
 from prune_kit.model.copying import device_of, light_copy, plain_copy, scratch_copy
 from prune_kit.model.example import Example
-from prune_kit.model.layers import SumsByLayer, check_finite, find_layers, pair_sums
-from prune_kit.model.live import LiveTensors
-from prune_kit.model.naming import is_within, named_tensors, tensor_slots
+from prune_kit.model.layers import check_finite
+from prune_kit.model.naming import named_tensors, tensor_slots
 from prune_kit.model.rollback import Rollback
 from prune_kit.ops.masking import apply_masks_
-from prune_kit.options import DIMENSIONS, TARGETS, WIDTHS, Options, check_number
+from prune_kit.options import Options, check_number
 from prune_kit.planning.advice import drift_warning
 from prune_kit.planning.analysis import Analysis
 from prune_kit.planning.channels import ChannelPruning
 from prune_kit.planning.mixed import MixedPruning
+from prune_kit.planning.resuming import resumed_progress
+from prune_kit.planning.scoring import LiveLayers, summed_layers
 from prune_kit.planning.strategy import Strategy
 from prune_kit.planning.weights import WeightPruning
 from prune_kit.recovery.repair import Repair, Repaired
-from prune_kit.storage.models import FORMAT_VERSION, check_format
+from prune_kit.storage.models import FORMAT_VERSION
 from prune_kit.storage.pretrained.saving import take_over_saving
 from prune_kit.surgery.masks import rescale_magnitudes
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.tensors import DENSE_SHAPES, dense_shapes
-from prune_kit.training.optimizers import Attachment, forget_autograd_shapes, nested, sliced_state, unwrapped
+from prune_kit.training.editing import edit_live_model
+from prune_kit.training.optimizers import Attachment, nested, unwrapped
 from prune_kit.training.zeroing import Zeroing
 
 
@@ -91,7 +91,7 @@ class Engine:
         self.follow(live)
 
     def _choose_strategy(self, model: nn.Module) -> None:
-        options, example = self.options, self.example
+        options = self.options
         limits = self.analysis.limits(options.limits)
         channels = MixedPruning if options.calibrated_dimensions else ChannelPruning
         kind = channels if options.granularity == "channel" else WeightPruning
@@ -99,22 +99,12 @@ class Engine:
         with torch.inference_mode(False), tqdm(bar_format="Analysing the model…", leave=False, disable=None):
             self.strategy: Strategy = kind(self.analysis, options, limits)
             self.strategy.masks(device_of(model))
-
-        first = self.strategy.layers if self.strategy.scores_pairs else []
-        listed = {layer.weight for layer in first}
-        others = [layer for layer in find_layers(model, example.outside)[0] if layer.weight not in listed]
-        self._scored = first + [layer for layer in others if len(layer.shape) > 2]
-        self._strategy_pairs = sum(layer.pairs for layer in first)
+        self._summed = summed_layers(self.strategy, model, self.example.outside)
 
     def follow(self, model: nn.Module) -> None:
         """Go on with a model that has the same tensors in other modules."""
         self.model = self.analysis.model = model
-        self._live = LiveTensors(model)
-        present = tensor_slots(model).keys()  # a shrink may have removed modules
-        self._scored_now = [layer for layer in self._scored if layer.weight in present]
-        self._weights = self._live.getter(layer.weight for layer in self.strategy.layers if layer.weight in present)
-        self._scored_weights = self._live.getter(layer.weight for layer in self._scored_now)
-        self._masked_tensors = self._live.getter(name for name in self.strategy.masked if name in present)
+        self._live = LiveLayers(model, self.strategy, self._summed)
         for name, (module, attribute) in tensor_slots(model).items():
             if name in self._dense_shapes and list(getattr(module, attribute).shape) != self._dense_shapes[name]:
                 vars(module).setdefault(DENSE_SHAPES, {})[attribute] = tuple(self._dense_shapes[name])
@@ -132,7 +122,7 @@ class Engine:
                 undo.callback(self.strategy.restorer())
                 if calibration is None:  # a refit writes only at its end, and needs the memory until then
                     normed = self.strategy.has_weight_norm
-                    undo.keep_values(self._live.by_name().values() if normed else self._masked_tensors())
+                    undo.keep_values(self._live.by_name().values() if normed else self._live.masked())
                 self._keep_state(undo, structure=bool(self.options.calibrated_dimensions))
             self._step(progress, calibration, undo)
 
@@ -140,14 +130,14 @@ class Engine:
         undo.keep_entries(vars(self))
         if structure:
             undo.keep_structure(self.model)
-            for optimizer in (optimizer for outer in self._attachments for optimizer in nested(outer)):
+            for optimizer in self._optimizers:
                 undo.keep_entries(optimizer.state)
 
     def _step(self, progress: float, calibration: Iterable[Any] | None, undo: Rollback) -> None:
         l1 = self.score()
         if progress <= self.progress or self.shrunk:
             if l1 is not None and not l1.sum().isfinite():
-                check_finite(self._scored_now, list(self.filter_sums.values()), "weights")
+                check_finite(self._live.summed, list(self.filter_sums.values()), "weights")
         elif calibration is None:
             self.strategy.select(progress, self.criterion(False), self.scoring_inputs(l1))
             self.drift = None
@@ -170,7 +160,7 @@ class Engine:
         """Returns the new values of the tensors that the refit changes."""
         if self.sharded:
             raise ValueError("calibration can't be used with a sharded model.")
-        check_finite(self.strategy.layers, self._weights(), "weights")
+        check_finite(self.strategy.layers, self._live.weights(), "weights")
         with torch.inference_mode(False), torch.no_grad():  # scoring and recovery need gradients
             batches, restore = self.batches(calibration), self.strategy.restorer()
 
@@ -216,13 +206,13 @@ class Engine:
     @torch.no_grad()
     def mask_gradients(self) -> None:
         if self._events and not self.strategy.shrinks:
-            weights = zip(self.strategy.masked, self._masked_tensors())
+            weights = zip(self.strategy.masked, self._live.masked())
             self.mask({name: weight.grad for name, weight in weights if weight.grad is not None})
 
     def penalty(self) -> Tensor:
         if self.sharded:
             raise ValueError("The penalty can't be used with a sharded model.")
-        return group_lasso(self._weights(), self.options.granularity)
+        return group_lasso(self._live.weights(), self.options.granularity)
 
     def shrink(self) -> Any:
         smaller = plain_copy(self.model)
@@ -242,7 +232,7 @@ class Engine:
             raise ValueError("A sharded model can't shrink in place. shrink() gathers a smaller copy.")
         self._check_shrink(self.model)
         with Rollback() as undo:
-            undo.keep_values(self._masked_tensors())
+            undo.keep_values(self._live.masked())
             self._keep_state(undo, structure=True)
             self._cut_live_model()
 
@@ -256,17 +246,12 @@ class Engine:
         self.shrunk, self._snapshot = True, None
 
     def _edit_live_model(self, plan: Plan) -> None:
-        tensors = named_tensors(self.model)
-        optimizers = [optimizer for outer in self._attachments for optimizer in nested(outer)]
-        states = [(optimizer, sliced_state(optimizer, tensors, plan)) for optimizer in optimizers]
-        plan.apply(self.model)
-        take_over_saving(self.model)
-        for optimizer, state in states:
-            optimizer.state.update(state)
-        for name in filter(partial(is_within, modules=plan.removed), tensors):
-            tensors[name].grad = None  # an optimizer keeps its place for the tensor, and now passes it over
+        edit_live_model(self.model, plan, self._optimizers)
         self.follow(self.model)
-        forget_autograd_shapes(tensors[name] for name in plan.tensor_edits)  # last, since DDP's hooks go with them
+
+    @property
+    def _optimizers(self) -> list[Optimizer]:
+        return [optimizer for outer in self._attachments for optimizer in nested(outer)]
 
     @property
     def has_snapshot(self) -> bool:
@@ -305,38 +290,16 @@ class Engine:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_format(state, "The pruner's state")
+        progress = resumed_progress(state, self.options, self._shapes)
         saved, now = state["options"], self.options.describe()
-        if saved["granularity"] != now["granularity"]:
-            raise ValueError(
-                f"The state was saved with granularity={saved['granularity']!r}, not {now['granularity']!r}."
-            )
-        if saved.get("portable", False) != now["portable"] and state["progress"]:
-            raise ValueError(f"The state was saved with portable={not now['portable']}, so use that again.")
-        before = [name for name in saved.get("dimensions", ()) if name not in WIDTHS]
-        # The "all" of an earlier release had fewer dimensions.
-        was_all = state["format_version"] < FORMAT_VERSION and self.options.dimensions == DIMENSIONS
-        if before != self.options.calibrated_dimensions and not (was_all and before):
-            raise ValueError(
-                f"The state was saved with dimensions={saved.get('dimensions', list(WIDTHS))}, so use those again."
-            )
-        if before and state["progress"] and any(saved[name] != now[name] for name in TARGETS):
-            raise ValueError(f"The saved run has planned its {' and '.join(before)}, so its target can't change.")
         if self.applied.edits and self.applied != Plan.from_state(state.get("applied") or {"groups": {}}):
             raise ValueError("The model has been resized, and this state has another size. Load it with a fresh model.")
-        if differing := [
-            name for name in self._shapes | state["shapes"] if self._shapes.get(name) != state["shapes"].get(name)
-        ]:
-            raise ValueError(f"The state was saved for another model: {differing[0]} is missing or has another shape.")
         if self.shrunk and not (
             state["shrunk"] and torch.equal(state["masks"]["keep"].cpu(), self.strategy.state_dict()["keep"])
         ):
             raise ValueError(
                 "The model has shrunk in place, and this state has other masks. Load it with a fresh model."
             )
-        progress = self.options.progress_after(saved, state["progress"])
-        if state["shrunk"] and progress < 1:
-            raise ValueError("The saved model had already shrunk in place, so its target can't change. Prune it anew.")
         if not self.progress and self.analysis.follow_saved(state["masks"].get("groups", {})):
             self.analysis.model = plain_copy(self.model) if self.sharded else self.model
             self._choose_strategy(self.analysis.model)
@@ -354,18 +317,16 @@ class Engine:
 
     def score(self) -> Tensor | None:
         """One call of the op for all convs, and for whatever else the strategy scores by (K,C) sums."""
-        if not self._scored_now:
+        if not self._live.summed:
             return None
-        with below_autograd():
-            sums = pair_sums(self._scored_weights())
-        self.filter_sums = SumsByLayer(self._scored_now, sums)
-        return sums.flat
+        flat, self.filter_sums = self._live.sums()
+        return flat
 
     def criterion(self, calibrated: bool) -> Criterion:
         criterion = criterion_for(self.options.criterion, calibrated)
         if criterion.needs_calibration and not calibrated:
             raise ValueError(f"criterion={criterion.name!r} needs calibration batches.")
-        if not self.can_score() and all(weight.grad is None for weight in self._weights()):
+        if not self.can_score() and all(weight.grad is None for weight in self._live.weights()):
             raise ValueError(
                 f"criterion={criterion.name!r} needs gradients, so it serves a training run. In your own loop, attach "
                 "the optimizer and train, or call backward."
@@ -373,8 +334,10 @@ class Engine:
         return criterion
 
     def scoring_inputs(self, l1: Tensor | None, batches: Batches | None = None) -> ScoringInputs:
-        own = l1[: self._strategy_pairs] if l1 is not None and self.strategy.scores_pairs else None
-        return ScoringInputs(self._live.by_name, self._weights(), own, self._taylor, self._seed + self._events, batches)
+        own = self._live.of_the_strategy(l1)
+        return ScoringInputs(
+            self._live.by_name, self._live.weights(), own, self._taylor, self._seed + self._events, batches
+        )
 
     @torch.no_grad()
     def time_ahead(self) -> None:
@@ -388,7 +351,7 @@ class Engine:
         if not self._needs_gradients or self.progress >= 1:
             return
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        weights = self._weights()
+        weights = self._live.weights()
         gradients = [weight.grad if id(weight) in own else None for weight in weights]
         self._taylor.observe(weights, gradients, self.strategy.reduce)
 
@@ -397,7 +360,7 @@ class Engine:
     def apply_masks(self, optimizer: Optimizer | None = None) -> None:
         if self.shrunk or not self._events or not self.strategy.masked:
             return
-        tensors = self._masked_tensors()
+        tensors = self._live.masked()
         self._zeroing(tensors, self.strategy.masks(tensors[0].device), optimizer)
 
     @torch.no_grad()

@@ -39,8 +39,8 @@ def test_the_wheel_is_whole_and_runs_elsewhere(tmp_path):
 
 
 LOWEST_FIRST = """
-    compat ops model graph surgery storage exporting recovery importance runtimes options latency planning training
-    engine pruner reporting tradeoff __init__ callbacks recipes cli __main__
+    compat ops model graph tasks surgery storage portable exporting calibration recovery importance runtimes dimensions
+    options latency planning training engine pruner reporting one_shot tradeoff __init__ callbacks recipes cli __main__
 """
 
 
@@ -60,7 +60,7 @@ def all_imports():
 
 def test_imports_point_one_way():
     levels = LOWEST_FIRST.split()
-    assert len(list(PACKAGE.glob("*.py"))) <= 5
+    assert len(list(PACKAGE.glob("*.py"))) <= 6
     for path, (package, *rest) in all_imports():
         if package == "prune_kit":
             source = rest[0] if rest and rest[0] in levels else "__init__"

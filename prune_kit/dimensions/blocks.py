@@ -186,7 +186,11 @@ def find_branches(
         why = "without it, a sequence goes on differently from its key-value cache"
         protected += [Protected(f"{one.name} (block)", (one.name,), 0, why) for one in needed]
         branches = [one for one in branches if one not in needed]
-    pending, sound = [branches] if branches else [], []
+    # The removal of a branch would hide a fault of those inside it, so each depth of nesting has its own trial.
+    depths = defaultdict(list)
+    for branch in branches:
+        depths[sum(set(branch.tensors) < set(other.tensors) for other in branches)].append(branch)
+    pending, sound = list(depths.values()), []
     while pending:
         trial = pending.pop()
         mask = partial(zero_branches, branches=trial)
@@ -197,7 +201,7 @@ def find_branches(
             protected.append(Protected(f"{trial[0].name} (block)", (trial[0].name,), 0, f"without it, {fault}"))
         else:
             pending += [trial[len(trial) // 2 :], trial[: len(trial) // 2]]
-    return sound, protected
+    return [branch for branch in branches if branch in sound], protected
 
 
 def _needed_by_a_cache(model: nn.Module, branches: list[Branch], cached: Example) -> list[Branch]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from prune_kit.graph.tape import OpCall, Tape, Value, substituted
 from prune_kit.model.naming import is_within, plain_name
 
 # These count positions, or tell where something lies.
-COUNTING = {"arange", "linspace", "cumsum", "tensor", "as_tensor", "new_tensor"}
+COUNTING = {"arange", "linspace", "cumsum", "tensor", "as_tensor", "new_tensor", "fill"}
 LOCATING = {"argmax", "argmin", "max", "min", "topk", "sort", "argsort", "nonzero", "argwhere", "where"}
 SCALING = {"mul", "rmul", "imul"}
 # Their results are in no unit of length, whatever went in.
@@ -55,13 +56,17 @@ def may_be_pixels(tape: Tape, other: Tape) -> list[bool]:
 
     `other` is the same forward at another size. What has passed through a learnt layer since is a feature.
     """
-    known, marked = set(map(_numbers, other.steps)), set[Value]()
+    known, marked = defaultdict[str, deque[str]](deque), set[Value]()
+    for step in other.steps:
+        known[step.name].append(_numbers(step))
     for step in tape.steps:
+        # An op is compared with its own turn in the other run, since a smaller map there may have this one's size.
+        theirs = known[step.name].popleft() if known[step.name] else ""
         if step.name in BOUNDED or step.name.startswith(LAYERS):
             continue
         if not marked.isdisjoint(step.reads[:1] if step.name in INDEXING else step.reads):
             marked.update(step.outputs)
-        elif _numbers(step) not in known:
+        elif _numbers(step) != theirs:
             marked.update(value for value in step.outputs if step.name not in LOCATING or not value.is_float)
     return [value in marked for value in tape.outputs]
 

@@ -183,16 +183,18 @@ class _Finder:
             return self._stored(half) + Plan((Resize(name, self._now, half, multiple),))
 
         stems = self._chain[: self._chain.index(network) + (network not in self._wholes)]
-        least = work(self._trial.tape(plan(network)))
+        least, wide = work(self._trial.tape(plan(network))), (self._now[0], 2 * self._now[1])
+        # A caller may hand in an image that is small already, or of any other size that the dense model takes.
+        others = [half, wide] if self._takes(Plan(), wide) else [half]
         for name in (name for name in stems if self._given[name] == self._now):
             with suppress(Refusal):
                 tape = self._trial.tape(plan(name))
-                if work(tape) <= least and not any(may_be_pixels(tape, self._tape)) and self._takes(plan(name), half):
+                is_enough = work(tape) <= least and not any(may_be_pixels(tape, self._tape))
+                if is_enough and all(self._takes(plan(name), size) for size in others):
                     return self._checked(Resize(name, self._now, half, multiple), sizes)
         raise Refusal
 
     def _takes(self, plan: Plan, size: Size) -> bool:
-        """Whether the caller may also hand in an image that has the smaller size already."""
         try:
             (with_example_scaled(self._trial.example, size) or self._trial.example).run(self._trial.edited(plan))
         except Exception:  # the user's forward can raise anything

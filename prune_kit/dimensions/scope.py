@@ -173,7 +173,7 @@ def shape_rules(seen: Sequence[Seen], changed: Sequence[Seen] = ()) -> list[Rule
         [len(shape) for shape in one.shapes] != [len(shape) for shape in seen[0].shapes] for one in (*seen, *changed)
     ):
         raise Refusal("the number of its outputs follows the size of the image")
-    rules = []
+    rules: list[Rule] = []
     for index, (place, first) in enumerate(zip(_places(seen[0].shapes), seen[0].shapes)):
         others = [one.shapes[index] for one in changed or seen]
         if not (axes := [axis for axis, side in enumerate(first) if any(other[axis] != side for other in others)]):

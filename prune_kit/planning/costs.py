@@ -11,7 +11,7 @@ from torch import nn
 
 from prune_kit.graph.groups import Axis, Graph, terms_in_units, units_by_id
 from prune_kit.graph.tracer import Tracer
-from prune_kit.model.naming import is_within, plain_name
+from prune_kit.model.naming import is_within, layer_name, plain_name
 
 
 class Cost(Protocol):
@@ -71,6 +71,8 @@ def mac_cost(graph: Graph, tracer: Tracer | None = None) -> TensorCost:
         dense, weights = tracer.macs, tracer.channels.weights
         terms = terms_in_units(tracer.channels, units_by_id(graph, tracer.channels))
     amounts, axes = {name: use.macs for name, use in weights.items()}, []
+    if tracer is not None:  # a transposed conv that no longer enlarges runs on a kernel that it computes
+        amounts |= {name: tracer.module_macs[layer_name(name)] for name in graph.weights.keys() - weights.keys()}
     for index, (macs, widths, weight) in enumerate(terms):
         amounts[name := f"#{index}"] = macs
         axes += [Axis(name, axis, units) for axis, units in enumerate(widths)]

@@ -198,10 +198,10 @@ class Planner:
         return rung
 
     def _milder_fits(self, start: Choice, dimension: Dimension, budget: float, rung: int) -> bool:
-        """Where a timing is slow, a rung that should miss by far is not timed."""
+        """Where a timing is slow, a rung that is all but sure to miss is not timed."""
         if self._prices.is_slow:
             ladder, share = self._ladders[dimension], self._prices.share(self._at(start, dimension, rung))
-            if share * (ladder.estimate(rung - 1) / ladder.estimate(rung)) ** 0.5 > budget:
+            if share * (ladder.estimate(rung - 1) / ladder.estimate(rung)) ** 0.8 > budget:
                 return False
         return self._fits(self._at(start, dimension, rung - 1), budget)
 

@@ -24,7 +24,7 @@ from prune_kit.surgery.edits import (
 from prune_kit.surgery.record import KEY, decoded, encoded, is_record
 from prune_kit.surgery.tensors import cut_buffers, laid_out_like, replace_tensors
 
-KINDS: dict[str, type[Edit]] = {kind.__name__: kind for kind in (Resample, *MODULE_EDITS)}
+KINDS: dict[str, type[Edit]] = {"Resample": Resample, **{kind.__name__: kind for kind in MODULE_EDITS}}
 NOTE, BUFFERS = "_prune_kit_edits", "_prune_kit_buffers"
 
 

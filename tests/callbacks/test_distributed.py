@@ -60,7 +60,7 @@ def test_ddp(device, tmp_path):
     assert all(result["refitted"] for name, result in first.items() if "new head" in name)
     assert not first["ddp, default ramp"]["refitted"]
     assert first["ddp, resized"]["weights"]["network.pos_embed"].shape[1] < 17
-    assert b"LimitUpsampling" in bytes(first["ddp, upsampling"]["weights"]["network._prune_kit_record"].tolist())
+    assert b"LimitUpsampling" in bytes(first["ddp, upsampling"]["small"]["network._prune_kit_record"].tolist())
     if device.type == "cpu":  # cuDNN's gradients are not the same to the bit
         same(first["ddp, shrunk, resumed"]["weights"], first["ddp, shrunk"]["weights"])
         assert first["ddp, speedup"]["timed"] > last["ddp, speedup"]["timed"] == 0

@@ -215,3 +215,12 @@ def test_a_block_that_runs_from_a_plain_list_stays():
 def test_a_model_with_a_removed_block_still_traces_symbolically():
     small, x = without_its_block(nn.Sequential(conv(3, 8), Plus(conv(8, 8)), conv(8, 2))), images(1)
     assert torch.equal(torch.fx.symbolic_trace(small)(x), small(x))
+
+
+def test_a_branch_that_hands_its_input_on_through_inner_skips_stays():
+    """With zeros for weights, such a branch adds its input once more, and is not the same as no branch."""
+    group = Plus(Plus(conv(8, 8)), Plus(conv(8, 8)))
+    model = nn.Sequential(conv(3, 8), Plus(group, conv(8, 8)), conv(8, 2))
+    pruner = Pruner(model, images(1), keep_macs=0.9, **BLOCKS)
+    assert [each["name"] for each in pruner.summary()["blocks"]] == ["1.0.0", "1.0.1", "1"]
+    assert "differs" in pruner.protected["1.0 (block)"]

@@ -13,7 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from prune_kit import load, prune, save
-from prune_kit.surgery.plan import module_edits
+from prune_kit.surgery.edits import Resize
+from prune_kit.surgery.plan import Plan, module_edits
 from tests.dimensions.models import UNet, layer, smooth
 from tests.dimensions.test_blocks import TINY, Plus, timm_vit
 from tests.helpers import macs, relative_error, same_state
@@ -160,6 +161,22 @@ def test_a_copy_runs_on_its_own_weights_and_its_edits_can_be_undone(name):
     plan.undo(fresh, lambda _, tensor: tensor, modules.get)
     assert not module_edits(fresh).edits and same_state(fresh, state) and torch.equal(fresh(x), expected)
     assert not any("forward" in vars(module) or module._forward_pre_hooks for module in fresh.modules())
+
+
+def test_a_resize_that_an_earlier_release_put_around_the_network_goes_into_it(tmp_path):
+    Plan((Resize("", (32, 32), (20, 20)),)).apply(saved := Holder(Classifier).eval())
+    inner, x = through_a_file(saved, Classifier(), tmp_path / "small.pt"), smooth(2)
+    assert torch.equal(inner(x), saved(x)) and macs(inner, x) == macs(saved, x)
+
+
+@pytest.mark.parametrize("damage", [{"scale": (1, 0)}, {"outputs": ({"kind": "map"},)}, {"guarded": 3}], ids=str)
+def test_an_edit_that_no_cut_makes_is_refused(damage, tmp_path):
+    save(cut("upsampling"), path := tmp_path / "small.pt")
+    contents = torch.load(path)
+    contents["edits"][0] |= damage
+    with pytest.raises(ValueError, match="no cut makes"):
+        reloaded(contents, fresh := Holder(UNet), path)
+    assert not module_edits(fresh).edits
 
 
 def test_weights_for_another_resolution_are_refused():

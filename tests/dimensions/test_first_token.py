@@ -224,3 +224,11 @@ def test_a_search_shows_it_beside_the_plain_resize():
     cuts = {point.kind: point for point in found.points}
     assert "first token" in cuts["pruned"].cut and cuts["pruned"].metric == 1
     assert "first token" not in cuts["resize alone"].cut
+
+
+def test_a_file_of_format_3_still_loads():
+    x, expected = torch.linspace(-1, 1, 3072).view(1, 3, 32, 32), torch.load(FORMATS / "model-2-first-token-output.pt")
+    dense = load(tiny_vit(), FORMATS / "model-2-first-token.pt")
+    small = load(tiny_vit(), FORMATS / "model-3-first-token.pt")
+    torch.testing.assert_close(small(x), expected)
+    assert macs(small, x) == macs(dense, x) and small.forward_features(x).shape == (1, 17, 8)

@@ -187,9 +187,27 @@ def test_a_detr_keeps_its_boxes_and_the_shapes_of_all_its_outputs():
     assert [one.shape for one in small(**inputs).values()] == [one.shape for one in dense(**inputs).values()]
 
 
-def test_a_vit_of_any_size_still_takes_any_number_of_patches():
-    small, _ = resized(timm_vit(dynamic_img_size=True), images)
-    assert all(small(smooth(1, side)).shape == small(images(1)).shape for side in (8, 40, 56))
+def dinov2():
+    return transformers.Dinov2ForImageClassification(transformers.Dinov2Config(image_size=32, patch_size=8, **TINY))
+
+
+@pytest.mark.parametrize("build", [lambda: timm_vit(dynamic_img_size=True), dinov2])
+def test_a_vit_of_any_size_still_takes_any_number_of_patches(build):
+    small, _ = resized(build(), images)
+    assert all(first(small(smooth(1, side))).shape == first(small(images(1))).shape for side in (8, 40, 56))
+
+
+def test_boxes_from_anchors_are_not_taken_for_features():
+    """At half the size, each level has the grid of another, so only their order shows that they have changed."""
+
+    def forward(net, x):
+        maps = [net.a(x)]
+        maps += [F.max_pool2d(maps[0], 2), F.adaptive_avg_pool2d(maps[0], 8)]
+        centres = [torch.arange(one.shape[3]).float().mean() for one in maps]
+        return net.b(maps[0]).mean((2, 3)) * 0.01 + centres[0]
+
+    small, _ = resized(dense := Net(forward, a=conv(3, 8), b=conv(8, 2)), images, keep_macs=0.5)
+    assert relative_error(small(x := images(2)), dense(x)) < 0.03
 
 
 def test_a_text_towers_positions_stay_though_they_are_as_many_as_the_patches():

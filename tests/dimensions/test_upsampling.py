@@ -2,18 +2,20 @@
 
 import copy
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from prune_kit import Pruner, load, prune, save, search
+from prune_kit import Pruner, export, load, prune, save, search
 from prune_kit.planning import planner
 from prune_kit.reporting.text import describe_cut
 from prune_kit.surgery.low_resolution import LowResolution
 from tests.dimensions.models import ENLARGEMENTS, UNet, smooth
 from tests.helpers import Net, conv, macs, randomise_norms, relative_error
+from tests.planning.test_planner import FORMATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
 UPSAMPLING = {"dimensions": ["upsampling"], "recover": 0, "verbose": False}
@@ -150,3 +152,41 @@ def test_where_it_cannot_be_cut_it_says_why(forward, reason):
             keep_macs=0.9,
             **UPSAMPLING,
         )
+
+
+def mixed(enlargement):
+    options = UPSAMPLING | {"dimensions": ["resolution", "upsampling"]}
+    return prune(UNet(enlargement).eval(), smooth(1), [smooth(4)], keep_macs=0.03, **options)
+
+
+@pytest.mark.parametrize(("enlargement", "suffix"), [("transposed", "onnx"), ("function", "pt2")])
+def test_an_exported_file_is_the_small_model(enlargement, suffix, tmp_path):
+    small, x = mixed(enlargement), smooth(3)
+    export(small, smooth(2), path := tmp_path / f"small.{suffix}")
+    if suffix == "onnx":
+        found = torch.from_numpy(onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})[0])
+    else:
+        found = torch.export.load(path).module()(x)
+    assert relative_error(found, small(x)) < 1e-4
+
+
+def test_a_file_and_a_state_of_format_3_still_load():
+    x, expected = torch.linspace(-1, 1, 1536).view(1, 3, 16, 32), torch.load(FORMATS / "model-3-output.pt")
+    pickled = torch.load(FORMATS / "model-3.pickle", weights_only=False)
+    state, weights = torch.load(FORMATS / "pruner-3.pt")
+    pruner = Pruner(model := UNet("padded").eval(), smooth(1), keep_macs=0.03, dimensions=["resolution", "upsampling"])
+    pruner.load_state_dict(state)
+    model.load_state_dict(weights)
+    for small in (load(UNet("padded").eval(), FORMATS / "model-3.pt"), pickled, pruner.shrink()):
+        torch.testing.assert_close(small(x), expected)
+
+
+@pytest.mark.parametrize("enlargement", ["transposed", "shuffle"])
+def test_a_mix_with_channels_is_counted_truly_and_equals_the_masked_model(enlargement):
+    masked, x = UNet(enlargement).eval(), smooth(1)
+    options = {"dimensions": ["upsampling", "channels"], "round_to": 1, "min_channels": 4, "recover": 1}
+    pruner = Pruner(masked, x, keep_macs=0.14, **options)
+    pruner.step(1.0, calibration=[smooth(8)])
+    small, summary = pruner.shrink(), pruner.summary()
+    assert summary["upsampling"]["factor"] > 1 and summary["sparsity"] > 0
+    assert summary["macs"]["kept"] == macs(small, x) and relative_error(small(x), masked(x)) < 1e-5

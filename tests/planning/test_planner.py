@@ -12,6 +12,7 @@ from torch import nn
 from prune_kit import Pruner, prune, report
 from prune_kit.pruner import pruned_copy
 from prune_kit.recovery import repair
+from prune_kit.runtimes.function import Function
 from prune_kit.storage.models import load
 from tests.dimensions.test_blocks import images, residual_net, timm_vit
 from tests.helpers import macs, parameters, relative_error, same_state
@@ -51,6 +52,22 @@ def test_the_speedup_is_delivered_and_reported(dimensions):
     ] == pytest.approx(delivered)
     with pytest.raises(ValueError, match="furthest reachable is speedup="):
         Pruner(model, x, speedup=1e5, runtime=device, dimensions=dimensions)
+
+
+def test_a_runtime_that_builds_slowly_is_asked_about_fewer_cuts(monkeypatch):
+    def timed():
+        def seconds(copy, x):
+            seen.add(count := macs(copy, x))
+            return count * 1e-9
+
+        seen, options = set(), {"dimensions": ["blocks", "resolution"], "recover": 0}
+        assert 2 * macs(prune(model, x, data, speedup=2, runtime=seconds, **options), x) <= macs(model, x)
+        return len(seen)
+
+    model, x, data = residual_net(width=8), images(1), [smooth(8)]
+    usual = timed()
+    monkeypatch.setattr(Function, "builds_slowly", True)
+    assert timed() < usual <= 15
 
 
 def deep_cut(model):
