@@ -13,6 +13,7 @@ from torch import Tensor
 
 from prune_kit.compat.extras import require
 from prune_kit.storage.paths import PathLike, open_file
+from prune_kit.surgery.record import marked, unmarked
 
 SUFFIX = ".safetensors"
 _RECORD, _CHECKSUM = "prune_kit", "prune_kit_crc32"
@@ -30,7 +31,7 @@ def write_safetensors(contents: Mapping[str, Any], path: Path) -> None:
             raise ValueError(f"A .safetensors file holds only dense tensors, and {name} is sparse. Use .pt.")
         tensors[name] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)  # ties are refused
     rest = {key: value for key, value in contents.items() if key != "state_dict"}
-    record = json.dumps(_marked(rest | {"other_buffers": list(contents["other_buffers"])}))
+    record = json.dumps(marked(rest | {"other_buffers": list(contents["other_buffers"])}))
     path.write_bytes(save(tensors, {"format": "pt", _RECORD: record, _CHECKSUM: _checksum(record, tensors)}))
 
 
@@ -51,17 +52,8 @@ def read_safetensors(path: PathLike) -> dict[str, Any]:
         return tensors
     if header.get(_CHECKSUM) != _checksum(header.get(_RECORD, ""), tensors):
         raise ValueError(f"{path} is damaged: its checksum doesn't match.")
-    rest = json.loads(header[_RECORD], object_hook=lambda found: tuple(found["()"]) if "()" in found else found)
+    rest = json.loads(header[_RECORD], object_hook=unmarked)
     return rest | {"other_buffers": {name: tensors.pop(name) for name in rest["other_buffers"]}, "state_dict": tensors}
-
-
-def _marked(value: Any) -> Any:
-    """JSON would turn a tuple into a list, and a model that compares sizes tells them apart."""
-    if isinstance(value, dict):
-        return {key: _marked(item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return {"()": _marked(list(value))}
-    return list(map(_marked, value)) if isinstance(value, list) else value
 
 
 def _checksum(record: str, tensors: Mapping[str, Tensor]) -> str:

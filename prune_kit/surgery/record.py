@@ -21,25 +21,25 @@ def is_record(key: str) -> bool:
 
 def encoded(edits: list[dict[str, Any]]) -> Tensor:
     """As bytes, which survive a cast to any float type."""
-    return torch.tensor(list(json.dumps(_marked(edits), sort_keys=True).encode()), dtype=torch.uint8, device="cpu")
+    return torch.tensor(list(json.dumps(marked(edits), sort_keys=True).encode()), dtype=torch.uint8, device="cpu")
 
 
 def decoded(record: Tensor) -> list[dict[str, Any]]:
     try:
         text = bytes(record.float().round().to(torch.uint8).tolist())
-        return [dict(edit) for edit in json.loads(text, object_hook=_unmarked)]
+        return [dict(edit) for edit in json.loads(text, object_hook=unmarked)]
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"The state_dict is damaged: its entry {KEY} can't be read.") from error
 
 
-def _marked(value: Any) -> Any:
-    """JSON would turn a tuple into a list."""
+def marked(value: Any) -> Any:
+    """JSON would turn a tuple into a list, and a model that compares sizes tells them apart."""
     if isinstance(value, Mapping):
-        return {key: _marked(item) for key, item in value.items()}
+        return {key: marked(item) for key, item in value.items()}
     if isinstance(value, tuple):
-        return {"()": _marked(list(value))}
-    return list(map(_marked, value)) if isinstance(value, list) else value
+        return {"()": marked(list(value))}
+    return list(map(marked, value)) if isinstance(value, list) else value
 
 
-def _unmarked(value: dict[str, Any]) -> Any:
+def unmarked(value: dict[str, Any]) -> Any:
     return tuple(value["()"]) if "()" in value else value

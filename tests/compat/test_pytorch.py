@@ -98,3 +98,10 @@ def test_a_state_dict_keeps_what_its_hooks_note(tmp_path):
 
 def test_a_transform_is_noticed():
     assert torch.vmap(lambda x: x + pytorch.is_transformed())(torch.zeros(1)) and not pytorch.is_transformed()
+
+
+def test_a_backward_pass_is_told_from_a_forward():
+    seen, values = [pytorch.in_backward()], torch.ones(1, requires_grad=True)
+    values.register_hook(lambda _: seen.append(pytorch.in_backward()))
+    values.sum().backward()
+    assert seen == [False, True]
