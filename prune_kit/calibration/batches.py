@@ -52,11 +52,8 @@ class Batches:
         self.reader = Reader(source, example, parameter_names(reference), self.device if has_room else "cpu")
         calls = self.reader.sample(self.budget.samples(READ), self.budget.data_bytes)
         with full_precision(self.device):
-            start = (
-                joined([call for call in calls[:4] if are_alike(calls[0], call)])
-                if samples_in(calls[0]) < 4
-                else calls[0]
-            )
+            more = calls[1:4] if samples_in(calls[0]) < 4 else []
+            start = joined([calls[0], *(call for call in more if are_alike(calls[0], call))])
             self.divisible = _treats_samples_alone(self.reference, start)
             self.first = rows_of(start, slice(2)) if self.divisible else calls[0]
             with blaming_the_batch():

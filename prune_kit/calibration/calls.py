@@ -10,7 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from prune_kit.model.example import Example
-from prune_kit.model.padding import MASK_NAME, real_positions
+from prune_kit.model.nested import tensors_in
+from prune_kit.model.padding import MASK_NAME, marks_padding, real_positions
+from prune_kit.model.samples import shared_inputs
 
 INPUT_MASKS = re.compile("(attention|attn|padding|pixel)_mask$")
 
@@ -23,7 +25,9 @@ def as_call(batch: Any, example: Example, parameters: Sequence[str] = ()) -> Exa
     first = args[0] if args else None
     if isinstance(batch, Mapping) and not isinstance(first, Mapping):
         if isinstance(first, Tensor):
-            args = (_input_among(batch, first), *args[1:])
+            named = {place: batch[name] for place, name in enumerate(parameters[: len(args)]) if name in batch}
+            named[0] = named[0] if 0 in named else _input_among(batch, first)
+            args = tuple(named.get(place, value) for place, value in enumerate(args))
         elif not (args or kwargs):
             raise ValueError(
                 f"Can't tell how a calibration batch's keys {list(batch)} reach the model. Give example_inputs."
@@ -35,25 +39,35 @@ def as_call(batch: Any, example: Example, parameters: Sequence[str] = ()) -> Exa
             )
         elif (main := next((key for key, value in kwargs.items() if isinstance(value, Tensor)), None)) not in batch:
             raise ValueError(f"A calibration batch has the keys {list(batch)}, and lacks the input {main!r}.")
-        # The example's own mask says nothing about this batch.
-        kwargs = {
-            key: batch.get(key, value) for key, value in kwargs.items() if key in batch or not _is_mask(key, value)
-        }
+        kwargs = _without_masks(kwargs) | {key: batch[key] for key in kwargs if key in batch}
         kwargs |= _further_masks(batch, [*parameters[: len(args)], *kwargs], parameters)
     elif isinstance(batch, list | tuple) and not (isinstance(first, list | tuple) and isinstance(batch[0], Tensor)):
         wanted = len(args) or (0 if kwargs else 1)
         args = (*batch[:wanted], *args[len(batch) :])
-        kwargs |= {} if wanted else dict(zip(kwargs, batch))
+        keys = [] if wanted else _input_keys(kwargs)
+        kwargs = (kwargs if wanted else _without_masks(kwargs)) | dict(zip(keys, batch))
         # In (ids, mask, labels), the item after the inputs may be the mask that the forward takes next.
-        used = wanted or len(kwargs)
+        used = wanted or len(keys)
         for name, value in zip(parameters[used : used + 1], batch[used:]):
-            if real_positions(name, value) is not None and value.shape == getattr(batch[0], "shape", ())[:2]:
+            is_mask = marks_padding(name, value) and real_positions(name, value) is not None
+            if is_mask and value.shape == getattr(batch[0], "shape", ())[:2]:
                 kwargs[name] = value
     elif args or not kwargs:
         args = (batch, *args[1:])
     else:
-        kwargs[next(iter(kwargs))] = batch
+        kwargs = _without_masks(kwargs) | {_input_keys(kwargs)[0]: batch}
     return dataclasses.replace(example, args=args, kwargs=kwargs)
+
+
+def _input_keys(kwargs: Mapping[str, Any]) -> list[str]:
+    """A setting such as `use_cache=False` takes no item of a batch."""
+    return [key for key, value in kwargs.items() if any(True for _ in tensors_in(value))] or list(kwargs)
+
+
+def _without_masks(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The example's own masks say nothing about another batch. One that all samples share stays."""
+    shared = shared_inputs(Example((), kwargs))
+    return {key: value for key, value in kwargs.items() if key in shared or not _is_mask(key, value)}
 
 
 def _input_among(batch: Mapping[str, Any], example: Tensor) -> Tensor:

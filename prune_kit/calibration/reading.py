@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -14,8 +16,9 @@ from tqdm.auto import tqdm
 
 from prune_kit.calibration.calls import as_call
 from prune_kit.model.example import Example
+from prune_kit.model.modes import seeded_without_torch
 from prune_kit.model.nested import tensors_in
-from prune_kit.model.samples import bytes_in, mapped, samples_in
+from prune_kit.model.samples import bytes_in, mapped, samples_in, shared_inputs
 
 
 class Reader:
@@ -39,11 +42,12 @@ class Reader:
         self._source, self._example, self._parameters = source, example, parameters
         self._order: list[Any] | None = None  # the batches of a list, or the indices of a loader's batches
         self._unread: Iterator[Example] = iter(())
+        self._shared: tuple[int | str, ...] | None = None  # as the first batch shows them
         self.samples_left, self.device = 0.0, device
 
     def sample(self, most_samples: int, most_bytes: int) -> list[Example]:
         calls, samples, size, batches = [], 0, 0, 0
-        self._order = _seeded(lambda: self._shuffled(most_samples, most_bytes), 0)
+        self._order = _seeded(lambda: self._chosen_order(most_samples, most_bytes), 0)
         self._unread = self._calls(self._source if self._order is None else self._in_order(self._order))
         # A bar closes what it was given, and the rest must stay open.
         for call in tqdm(islice(self._unread, None), "Reading", unit="batch", leave=False, delay=2, disable=None):
@@ -63,28 +67,28 @@ class Reader:
         """What `sample` left. Data with no length goes on from wherever it was last read."""
         return filter(samples_in, self._calls(self._in_order(self._order)) if self._order else self._unread)
 
-    def _shuffled(self, most_samples: int, most_bytes: int) -> list[Any] | None:
-        """None if all the data will be read, or if it has no length."""
+    def _chosen_order(self, most_samples: int, most_bytes: int) -> list[Any] | None:
+        """Shuffled, unless all the data will be read. None for data that can only be iterated."""
         source = self._source
-        if isinstance(source, DataLoader) and source.batch_size and not isinstance(source.dataset, IterableDataset):
-            items, first, each = list(islice(source.sampler, 2**24)), self._example, 1
+        if isinstance(source, DataLoader) and _is_indexed(source):
+            items, first, each = _indices(source), self._example, 1
         elif isinstance(source, Sequence) and source:
             items, first = list(source), as_call(source[0], self._example, self._parameters)
             each = samples_in(first)
         else:
             return None
-        if len(items) * each <= min(most_samples, most_bytes * max(samples_in(first), 1) / max(bytes_in(first), 1)):
-            return None
-        items = [items[index] for index in torch.randperm(len(items)).tolist()]
+        if len(items) * each > min(most_samples, most_bytes * max(samples_in(first), 1) / max(bytes_in(first), 1)):
+            items = [items[index] for index in torch.randperm(len(items)).tolist()]
         if not isinstance(source, DataLoader):
             return items
-        return list(BatchSampler(items, source.batch_size or 1, drop_last=False))
+        return list(BatchSampler(items, source.batch_size or 1, source.drop_last))
 
     def _in_order(self, order: list[Any]) -> Iterable[Any]:
+        """A loader of our own, since opening the user's would rewind its persistent workers in mid-epoch."""
         if not isinstance(source := self._source, DataLoader):
             return order
-        settings = {name: getattr(source, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
-        return DataLoader(source.dataset, batch_sampler=order, **settings)
+        names = "num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context"
+        return DataLoader(source.dataset, batch_sampler=order, **{name: getattr(source, name) for name in names})
 
     def _calls(self, source: Iterable[Any]) -> Iterator[Example]:
         batches, end, count = _seeded(lambda: iter(source), 0), object(), 0
@@ -95,13 +99,32 @@ class Reader:
             tensors = list(tensors_in((call.args, call.kwargs)))
             if not tensors:
                 raise ValueError(f"A calibration batch holds no tensor: it is a {type(batch).__name__}.")
-            if not all(tensor.isfinite().all() for tensor in tensors):
+            if not all(tensor.isfinite().all() or _is_additive_mask(tensor) for tensor in tensors):
                 raise ValueError("A calibration batch holds NaN or infinite values.")
-            yield call
+            self._shared = shared_inputs(call) if self._shared is None else self._shared
+            yield replace(call, shared=self._shared)
+
+
+def _is_additive_mask(tensor: Tensor) -> bool:
+    return bool(((tensor == 0) | (tensor == -math.inf)).all())
+
+
+def _is_indexed(loader: DataLoader[Any]) -> bool:
+    """A subclass with its own `__iter__` may change each batch, so its data set alone does not tell what it gives."""
+    is_plain = type(loader).__iter__ is DataLoader.__iter__
+    return is_plain and bool(loader.batch_size) and not isinstance(loader.dataset, IterableDataset)
+
+
+def _indices(loader: DataLoader[Any]) -> list[Any]:
+    """One epoch's. The sampler's own generator stays where it was, and with it the order of the user's next epoch."""
+    with ExitStack() as undo:
+        if isinstance(generator := getattr(loader.sampler, "generator", None), torch.Generator):
+            undo.callback(generator.set_state, generator.get_state())
+        return list(islice(loader.sampler, 2**24))
 
 
 def _seeded(read: Any, seed: int) -> Any:
-    """A DataLoader and its transforms draw from the global generator, which must stay as the caller had it."""
-    with torch.random.fork_rng([]):
+    """A DataLoader and its transforms draw from the global generators, which must stay as the caller had them."""
+    with torch.random.fork_rng([]), seeded_without_torch(seed):
         torch.default_generator.manual_seed(seed)
         return read()

@@ -24,7 +24,8 @@ class Example:
     """`call(model, *args, **kwargs)` runs any copy of the model, on whatever device and dtype the copy has.
 
     `training` is a further call that only training makes. `outside` names submodules that may run but are no part
-    of the network, such as a teacher: they stay whole and count for nothing.
+    of the network, such as a teacher: they stay whole and count for nothing. `shared` has the places and keywords
+    of the inputs that serve all samples alike, such as a causal mask.
     """
 
     args: tuple[Any, ...] = ()
@@ -32,6 +33,7 @@ class Example:
     call: Callable[..., Any] = _forward
     training: Example | None = None
     outside: tuple[str, ...] = ()
+    shared: tuple[int | str, ...] = ()
 
     @classmethod
     def of(cls, inputs: Any, kwargs: Mapping[str, Any] | None = None) -> Example:

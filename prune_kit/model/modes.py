@@ -22,7 +22,7 @@ def sandbox(device: torch.device) -> Iterator[None]:
         torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"),
         torch.compiler.set_stance("force_eager"),
         torch.no_grad(),
-        _seeded_without_torch(),
+        seeded_without_torch(0),
     ):
         torch.default_generator.manual_seed(0)
         if accelerators:
@@ -32,11 +32,11 @@ def sandbox(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _seeded_without_torch() -> Iterator[None]:
+def seeded_without_torch(seed: int) -> Iterator[None]:
     """A forward may draw from Python or NumPy, to skip layers or to pick a scale."""
     states = random.getstate(), np.random.get_state(legacy=False)
-    random.seed(0)
-    np.random.seed(0)
+    random.seed(seed)
+    np.random.seed(seed)
     try:
         yield
     finally:

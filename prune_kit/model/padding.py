@@ -25,23 +25,35 @@ def parameter_names(model: nn.Module) -> list[str]:
     return []
 
 
+def _may_be_padding(name: str, mask: Any) -> bool:
+    return bool(MASK_NAME.search(name) and isinstance(mask, Tensor) and mask.ndim == 2 and mask.numel())
+
+
 def real_positions(name: str, mask: Any) -> Tensor | None:
     """True where a [samples, length] mask has a token. None if it marks no padding, which lies at the ends of a row.
 
-    An `attention_mask` has 1 at a token. Other masks differ in that, so the edge that all rows share tells.
+    An `attention_mask` has 1 at a token, and a `key_padding_mask` 0. Other masks differ in that, so the edge that all
+    rows share tells.
     """
-    if not (MASK_NAME.search(name) and isinstance(mask, Tensor) and mask.ndim == 2 and mask.numel()):
+    if not _may_be_padding(name, mask):
         return None
-    if name.endswith("attention_mask"):
+    if name.endswith("key_padding_mask"):
+        real = mask == 0
+    elif name.endswith("attention_mask"):
         real = mask > 0
     else:
         edge = next((mask[0, at] for at in (0, -1) if (mask[:, at] == mask[0, at]).all()), None)
-        if edge is None or len(mask.unique()) > 2:
+        if edge is None or not marks_padding(name, mask):
             return None
         real = mask == edge
-        if (real[:, 1:] != real[:, :-1]).sum(1).max() > 1:
-            return None
     return real if real.any() else None
+
+
+def marks_padding(name: str, mask: Any) -> bool:
+    """Whether its values too are a padding mask's: two at most, with one change in each row. A label's are not."""
+    if not _may_be_padding(name, mask):
+        return False
+    return len(mask.unique()) <= 2 and bool((mask[:, 1:] != mask[:, :-1]).sum(1).max() <= 1)
 
 
 class Padding:
@@ -56,6 +68,10 @@ class Padding:
             if real is not None and shapes.count(real.shape) + shapes.count(real.shape[::-1]) > 1:
                 # With two masks of one shape, as in a translator, a position is padding only where both say so.
                 self._real[real.shape] = real | self._real.get(real.shape, False)
+
+    def mask(self, shape: Sequence[int]) -> Tensor | None:
+        """True at the real positions, if the call has a mask of this shape."""
+        return self._real.get(tuple(shape))
 
     def rows(self, positions: Sequence[int], device: torch.device) -> Tensor | None:
         """Which rows to keep of a tensor with these leading axes, once they are flattened. None stands for all."""

@@ -39,11 +39,27 @@ def samples_in(call: Example) -> int:
     return next((len(tensor) for tensor in tensors if tensor.ndim), min(len(tensors), 1))
 
 
-def rows_of(call: Example, rows: slice | Tensor) -> Example:
-    count = samples_in(call)
+def _inputs(call: Example) -> dict[int | str, Any]:
+    return {**dict(enumerate(call.args)), **call.kwargs}  # type: ignore[dict-item]
 
+
+def shared_inputs(call: Example) -> tuple[int | str, ...]:
+    """For `Example.shared`. In another batch, such an input's length may happen to be the number of samples."""
+    count = samples_in(call)
+    return tuple(
+        key for key, value in _inputs(call).items() if isinstance(value, Tensor) and value.shape[:1] != (count,)
+    )
+
+
+def _has_rows(call: Example, value: Any) -> bool:
+    """Whether this part of the call is a tensor with a row for each sample."""
+    is_shared = any(value is _inputs(call).get(key) for key in call.shared)
+    return isinstance(value, Tensor) and value.shape[:1] == (samples_in(call),) and not is_shared
+
+
+def rows_of(call: Example, rows: slice | Tensor) -> Example:
     def chosen(tensor: Tensor) -> Tensor:
-        if tensor.shape[:1] != (count,):
+        if not _has_rows(call, tensor):
             return tensor
         return tensor[rows if isinstance(rows, slice) else rows.to(tensor.device, non_blocking=True)]
 
@@ -67,13 +83,12 @@ def _leaves(call: Example) -> tuple[list[Any], Any]:
 def are_alike(one: Example, other: Example) -> bool:
     """Whether two calls differ only in their samples, so that they can be joined."""
     (ours, structure), (theirs, other_structure) = _leaves(one), _leaves(other)
-    counts = samples_in(one), samples_in(other)
 
     def match(first: Any, second: Any) -> bool:
         if is_image_list(first) or is_image_list(second):
             return is_image_list(first) and is_image_list(second)
         if isinstance(first, Tensor) and isinstance(second, Tensor):
-            if (first.shape[:1], second.shape[:1]) == ((counts[0],), (counts[1],)):
+            if _has_rows(one, first) and _has_rows(other, second):
                 return (first.shape[1:], first.dtype) == (second.shape[1:], second.dtype)
             return first.dtype == second.dtype and torch.equal(first, second)
         if any(True for _ in tensors_in((first, second))):  # inside an object that can't be taken apart
@@ -88,14 +103,11 @@ def joined(calls: Sequence[Example]) -> Example:
     if len(calls) == 1:
         return calls[0]
     leaves, structures = zip(*map(_leaves, calls))
-    count = samples_in(calls[0])
 
     def join(column: Sequence[Any]) -> Any:
         if is_image_list(column[0]):
             return type(column[0])(image for images in column for image in images)
-        return (
-            torch.cat(list(column)) if isinstance(column[0], Tensor) and column[0].shape[:1] == (count,) else column[0]
-        )
+        return torch.cat(list(column)) if _has_rows(calls[0], column[0]) else column[0]
 
     args, kwargs = tree_unflatten([join(column) for column in zip(*leaves)], structures[0])
     return dataclasses.replace(calls[0], args=args, kwargs=kwargs)

@@ -88,7 +88,7 @@ class Features:
                 continue
             pair = ours[name], theirs[name] if kept is None else theirs[name].index_select(axis, kept)
             if pair[0].shape == pair[1].shape and pair[0].numel():
-                one, wanted = map(padding.without, pair) if pair[0].ndim == 3 else pair
+                one, wanted = (_real_rows(values, padding) for values in pair)
                 error = _SquaredDistance.apply(one, wanted)
                 yield FEATURE_WEIGHT / len(self._paired) * error / wanted.var().float().clamp_min(1e-12)
         if self._head:
@@ -99,6 +99,13 @@ class Features:
                 for values, head in zip(maps, (their_head, our_head))
             )
             yield POSITION_WEIGHT * task.loss(logits, wanted)
+
+
+def _real_rows(values: Tensor, padding: Padding) -> Tensor:
+    if values.ndim != 3:
+        return values
+    has_steps_last = padding.mask(values.shape[:2]) is None and padding.mask(values.shape[::2]) is not None
+    return padding.without(values.mT if has_steps_last else values)
 
 
 def _candidates(batches: Batches) -> tuple[list[ModuleCall], ModuleCall | None]:

@@ -75,7 +75,7 @@ def mean_average_precision(ours: Sequence[Detections], dense: Sequence[Detection
     torchmetrics' own mAP needs pycocotools and torchvision, which no other part of a cut does.
     """
     top = max((float(image.scores.max()) for image in dense if len(image.scores)), default=0.0)
-    threshold = min(CONFIDENT, top)  # a model that is sure of nothing still has its best boxes
+    threshold = CONFIDENT if top >= CONFIDENT else CONFIDENT * top  # a model that is sure of nothing has its best boxes
     true = [image.where(image.scores >= threshold) for image in dense]
     hits = torch.cat(list(map(_hits, ours, true)), 1)
     scores, labels = (torch.cat([image[part] for image in ours]) for part in (1, 2))

@@ -56,7 +56,11 @@ class Custom(Task):
 
         moved = map_tensors(nudged, wanted)
         parts = [each for each in zip(*map(tensors_in, (ours, wanted, moved))) if each[2].requires_grad]
-        slopes = torch.autograd.grad(self._function(moved, wanted), [each[2] for each in parts], allow_unused=True)
+        if not (loss := self._function(moved, wanted)).requires_grad:
+            raise ValueError(
+                "The function given as task must be differentiable in its first argument, the pruned outputs."
+            )
+        slopes = torch.autograd.grad(loss, [each[2] for each in parts], allow_unused=True)
         return [
             (one - other) * (slope.abs() / (NUDGE * other.std(correction=0) + 1e-12)).nan_to_num(0).sqrt()
             for (one, other, _), slope in zip(parts, slopes)

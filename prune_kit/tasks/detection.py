@@ -81,7 +81,8 @@ class Detection(Task):
 
     def metrics(self, tallies: Sequence[Tally]) -> dict[str, float]:
         ours, dense = ([image for tally in tallies for image in tally[side]] for side in (0, 1))
-        return dict(zip(("mAP", "kept"), mean_average_precision(ours, dense)))
+        precision, kept = mean_average_precision(ours, dense)
+        return {"mAP": precision} | ({"kept": kept} if any(len(image.scores) for image in dense) else {})
 
     def view(self, answer: Answer, name: ClassNames) -> View:
         found = self._form.final(self.read(answer).images[0])
@@ -93,6 +94,8 @@ class Detection(Task):
         return View(boxes=boxes, lines=[f"Boxes with a score from {CONFIDENT}: {len(boxes)}"])
 
     def describe(self, metrics: Mapping[str, float]) -> str:
+        if "kept" not in metrics:
+            return "the dense model finds no object, so nothing can be said of the boxes"
         return (
             f"the boxes have a mAP of {metrics['mAP']:.1%} against the dense model's, "
             f"and {metrics['kept']:.0%} of its confident ones stay"

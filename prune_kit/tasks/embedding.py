@@ -42,7 +42,7 @@ class Embedding(Task):
 
     @classmethod
     def reason_for(cls, evidence: Evidence) -> str | None:
-        if evidence.first.ndim not in (2, 3) or evidence.first.shape[-1] < 2:
+        if evidence.first.ndim not in (2, 3) or evidence.first.shape[-1] < 2 or evidence.is_bare_map:
             return None
         if KEYS.search(evidence.name):
             return f"it is called {evidence.name}"

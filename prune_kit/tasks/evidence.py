@@ -22,7 +22,7 @@ _CARRIERS = (
     *("contiguous", "clone", "detach", "to", "float", "type", "dropout", "interpolate", "upsample", "masked_fill"),
     *POOLINGS,
 )
-_SCALINGS = {"add", "iadd", "mul", "imul", "div", "truediv"}
+_SCALINGS = {"add", "iadd", "sub", "isub", "mul", "imul", "div", "truediv"}
 _MOST_VALUES = 2**22
 
 
@@ -51,12 +51,12 @@ class Evidence:
 
     def rows(self, axis: int) -> Tensor:
         """An even sample of the vectors along `axis`, as [rows, width], without the padding."""
-        parts: list[Tensor] = []
+        parts, is_bare = list[Tensor](), self.is_bare_map
         for answer in self.answers:
             if (values := answer.tensors.get(self.name)) is not None and values.ndim == self.first.ndim:
-                rows = answer.padding.without(vectors(values, axis))
+                rows = answer.padding.without(values[..., None] if is_bare else vectors(values, axis))
                 if not parts or rows.shape[1] == parts[0].shape[1]:
-                    parts.append(thinned(rows, _MOST_VALUES // len(self.answers)).float())
+                    parts.append(_thinned(rows, _MOST_VALUES // len(self.answers)).float())
         return torch.cat(parts)
 
     @cached_property
@@ -97,10 +97,29 @@ class Evidence:
         return 1 if self.first.ndim > 3 or from_conv else -1
 
     @property
-    def vocabulary(self) -> int | None:
-        """The rows of the first table in which the model looks up its input."""
+    def is_bare_map(self) -> bool:
+        """Whether it has one value for each pixel, and no axis for channels."""
+        if self.first.ndim != 3:
+            return False
+        images = self.answers[0].images
+        has_one_channel = any(
+            step.name == "conv2d" and step.outputs[0].shape[1] == 1 for step in self.since_last_layers()
+        )
+        return images is not None and (has_one_channel or self.first.shape[1:] == images.shape[2:])
+
+    @property
+    def is_bare_sequence(self) -> bool:
+        """Whether it has one value for each position of a padded sequence, as the start of an answer has."""
+        shape, layers = self.first.shape, filter(is_layer, self.since_last_layers())
+        return self.answers[0].padding.mask(shape) is not None and any(
+            one.outputs[0].shape[:-1] == shape for one in layers
+        )
+
+    @property
+    def spans_vocabulary(self) -> bool:
+        """Whether each position has a value for each row of the first table in which the model looks up its input."""
         tables = (step.stored[0] for step in self.tape.steps if step.name == "embedding" and step.stored)
-        return next((self.shapes[name][0] for name in tables), None)
+        return self.first.shape[2:] == next((self.shapes[name][:1] for name in tables), None)
 
     def since_last_layers(self) -> list[OpCall]:
         return since_last_layers(self.tape, [self.values.get(self.name)])
@@ -136,7 +155,7 @@ def vectors(values: Tensor, axis: int) -> Tensor:
     return values.movedim(axis, -1) if values.ndim > 1 else values.reshape(-1, 1)
 
 
-def thinned(rows: Tensor, most_values: int) -> Tensor:
+def _thinned(rows: Tensor, most_values: int) -> Tensor:
     """A seeded sample of the rows, with about `most_values` values."""
     count = max(most_values // max(rows.shape[1:].numel(), 1), 2)
     if len(rows) <= count:

@@ -87,7 +87,8 @@ def _has_winners(rows: Tensor, *, is_signed: bool) -> bool:
     if not is_signed:  # rectified features are skewed too
         return bool(is_skewed and is_sure)
     is_balanced = classes * rows.mean(1).var(correction=0) < 0.4 * rows.var(0, correction=0).mean()
-    return bool(rows.min() < 0 and spread.mean() > 0.5 and (is_skewed or (is_balanced and is_sure)))
+    has_negatives = rows.clamp_max(0).norm() > rows.norm() / 10  # counts and prices are skewed too, but seldom negative
+    return bool(has_negatives and spread.mean() > 0.5 and (is_skewed or (is_balanced and is_sure)))
 
 
 def _is_multi_label(rows: Tensor) -> bool:
@@ -103,10 +104,17 @@ class Logits(Task):
         self._axis, self._maker = class_axis(evidence), evidence.maker
         rows = evidence.rows(self._axis)
         self._rules_out = bool((rows <= RULED_OUT).any())
-        self.independent = rows.shape[1] == 1 or self._maker == "sigmoid" or _is_multi_label(rows)
+        # A language model also gives several tokens a high logit, and most a low one.
+        is_one_of_many = self._maker in SOFTMAXES or evidence.spans_vocabulary
+        self.independent = (
+            rows.shape[1] == 1 or self._maker == "sigmoid" or (not is_one_of_many and _is_multi_label(rows))
+        )
+        self._classes_are_positions = evidence.is_bare_sequence
 
     def read(self, answer: Answer) -> Tensor:
-        return self._as_logits(answer.padding.without(vectors(answer.tensors[self.output], self._axis)))
+        logits = self._as_logits(answer.padding.without(vectors(answer.tensors[self.output], self._axis)))
+        real = answer.padding.mask(logits.shape) if self._classes_are_positions else None
+        return logits if real is None else logits.where(real.to(logits.device), UNLIKELY)
 
     def _as_logits(self, values: Tensor) -> Tensor:
         values = values.float()

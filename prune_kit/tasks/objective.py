@@ -68,8 +68,7 @@ class Objective:
         return replace(call, call=run)
 
     def read(self, answer: Answer) -> Reading:
-        device = next(tensors_in(answer.output), torch.empty(0)).device
-        with torch.autocast(device.type, enabled=False):
+        with _without_autocast(answer.output):
             return Reading([task.read(answer) if task.output in answer.tensors else None for task in self.tasks])
 
     def pairs(self, ours: Reading, wanted: Reading) -> Iterator[tuple[Task, Any, Any]]:
@@ -79,7 +78,8 @@ class Objective:
 
     def loss(self, ours: Reading, wanted: Reading, *, in_own_units: bool = False) -> Tensor | None:
         """None if no outputs pair up. To be added to a training loss, it must be `in_own_units`."""
-        terms = [task.loss(*pair) * (task.unit if in_own_units else 1) for task, *pair in self.pairs(ours, wanted)]
+        with _without_autocast(ours.values):
+            terms = [task.loss(*pair) * (task.unit if in_own_units else 1) for task, *pair in self.pairs(ours, wanted)]
         return torch.stack(terms).sum() if terms else None
 
     def probe(self, reading: Reading, generator: torch.Generator) -> Tensor | None:
@@ -92,6 +92,10 @@ class Objective:
         """For the first task that has classes, which of them the model gave to some sample."""
         found = (task.classes_given(value) for task, value, _ in self.pairs(reading, reading))
         return next((given for given in found if given is not None), None)
+
+
+def _without_autocast(values: Any) -> torch.autocast:
+    return torch.autocast(next(tensors_in(values), torch.empty(0)).device.type, enabled=False)
 
 
 @contextmanager

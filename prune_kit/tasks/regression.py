@@ -8,17 +8,15 @@ from typing import ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchmetrics.functional import r2_score
 
 from prune_kit.model.nested import is_images
 from prune_kit.tasks.answer import Answer
 from prune_kit.tasks.augmentation import Augmentation
-from prune_kit.tasks.evidence import Evidence, thinned, vectors
+from prune_kit.tasks.evidence import Evidence, vectors
 from prune_kit.tasks.task import Task
 from prune_kit.tasks.view import ClassNames, View
 
 FEW_COLUMNS = 8  # so few may each have a unit of their own. More are features, of which some hardly ever move.
-TALLIED_VALUES = 2**18
 
 
 def _resized_input(answer: Answer, output: Tensor) -> Tensor | None:
@@ -52,6 +50,7 @@ class Regression(Task):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)
         self._axis, self._gain, self._spreads = evidence.channel_axis, input_gain(evidence), torch.ones(1)
+        self._is_bare = evidence.is_bare_sequence
         if self._gain:  # resampling would change the noise or blur that such a net works on
             self.augmentation = Augmentation.FLIPS
         parts = [self._rows(answer) for answer in evidence.answers if self.output in answer.tensors]
@@ -73,7 +72,7 @@ class Regression(Task):
         values = answer.tensors[self.output].float()
         if self._gain and (images := _resized_input(answer, values)) is not None:
             values = values - self._gain * images
-        return answer.padding.without(vectors(values, self._axis))
+        return answer.padding.without(values[..., None] if self._is_bare else vectors(values, self._axis))
 
     def read(self, answer: Answer) -> Tensor:
         rows = self._rows(answer)
@@ -87,14 +86,25 @@ class Regression(Task):
         return self.loss(ours, wanted)
 
     def tally(self, ours: Tensor, wanted: Tensor) -> Tensor:
-        pairs = torch.stack([ours, wanted], 1).where(wanted.isfinite()[:, None], 0)
-        return thinned(pairs, TALLIED_VALUES).cpu()
+        """For each column: its rows, their mean, their variance and their mean squared error.
+
+        torchmetrics' R² would need all the rows, and passes over the error of a column that does not vary.
+        """
+        ours, wanted = (values.where(wanted.isfinite(), 0) for values in (ours, wanted))
+        variances, means = torch.var_mean(wanted, 0, correction=0)
+        return torch.stack(
+            [torch.full_like(means, len(wanted)), means, variances, (ours - wanted).square().mean(0)]
+        ).cpu()
 
     def metrics(self, tallies: Sequence[Tensor]) -> dict[str, float]:
-        ours, wanted = torch.cat([one for one in tallies if one.shape[2] == tallies[0].shape[2]]).double().unbind(1)
-        if (wanted.var(0, correction=0) < 0.1).all():  # these samples show too little of the spread to measure by
-            return {"explained variance": 1 - float((ours - wanted).square().mean())}
-        return {"explained variance": float(r2_score(ours, wanted, multioutput="variance_weighted"))}
+        error = spread = values = 0.0
+        for width in {tally.shape[1] for tally in tallies}:  # a signal's columns are its steps, which vary in number
+            rows, means, variances, errors = torch.stack([one for one in tallies if one.shape[1] == width], 1).double()
+            mean = (rows * means).sum(0) / rows.sum(0)
+            spread += float((rows * (variances + (means - mean).square())).sum())
+            error, values = error + float((rows * errors).sum()), values + float(rows.sum())
+        # Where these samples show too little of the spread to measure by, the columns' own unit serves.
+        return {"explained variance": 1 - error / (spread if spread >= 0.1 * values else values)}
 
     def view(self, answer: Answer, name: ClassNames) -> View:
         """A map is a picture: its first channel, unless it has three. With an image for input, depth has no channel."""

@@ -16,7 +16,7 @@ from prune_kit.tasks.regression import input_gain
 from prune_kit.tasks.view import ClassNames, View
 
 MASK_KEYS = ("out", "aux", "mask", "masks")  # the first two are torchvision's
-RARE = 1e-3  # a class with a smaller fraction of the pixels gains no further weight, and is left out of the mIoU
+RARE = 1e-3  # a class with a smaller fraction of the pixels gains no further weight
 
 
 class Segmentation(Logits):
@@ -29,14 +29,13 @@ class Segmentation(Logits):
         if evidence.first.ndim < 3:
             raise ValueError("needs logits of [samples, classes, height, width]")
         super().__init__(evidence)
-        # Three axes that are as large as the image have no axis for classes.
-        images = evidence.answers[0].images
-        self._is_bare = images is not None and evidence.first.shape[1:] == images.shape[2:]
+        self._is_bare = evidence.is_bare_map
         self._axis = self._axis if evidence.maker.endswith("softmax") else 1
-        self.independent |= self._is_bare
 
     @classmethod
     def reason_for(cls, evidence: Evidence) -> str | None:
+        if evidence.is_bare_map:
+            return reason_for_logits(evidence, is_head=False)
         if evidence.first.ndim < 3 or (evidence.first.ndim == 3 and class_axis(evidence) != 1):
             return None
         if input_gain(evidence):
@@ -58,8 +57,14 @@ class Segmentation(Logits):
         return reason_for_logits(evidence, is_head=is_head)
 
     def read(self, answer: Answer) -> Tensor:
+        logits = self._logits(answer)
+        if logits.ndim == 3 and answer.padding.mask(logits.shape[::2]) is not None:  # all real steps, as one signal
+            return answer.padding.without(logits.mT).T[None]
+        return logits.flatten(2)
+
+    def _logits(self, answer: Answer) -> Tensor:
         values = answer.tensors[self.output]
-        return self._as_logits((values[:, None] if self._is_bare else values.movedim(self._axis, 1)).flatten(2))
+        return self._as_logits(values[:, None] if self._is_bare else values.movedim(self._axis, 1))
 
     def weights(self, wanted: Tensor) -> Tensor:
         """A pixel counts by one over the root of its class's area, since the mIoU gives each class the same say."""
@@ -77,17 +82,17 @@ class Segmentation(Logits):
         return multiclass_stat_scores(ours, theirs, max(classes, 2), average=None, validate_args=False).cpu()
 
     def metrics(self, tallies: Sequence[Tensor]) -> dict[str, float]:
-        right, extra, absent, missed, _ = torch.stack(list(tallies)).sum(0).T
+        right, extra, _, missed, _ = torch.stack(list(tallies)).sum(0).T
         union = right + extra + missed
-        counted = union >= RARE * (union + absent) if len(union) > 2 else union > 0
+        # The largest class is left out of the scale, or a background would be all that counts beside small objects.
+        counted = union > RARE * (union.sum() - union.max())
         return {"mIoU": float((right[counted] / union[counted]).mean()) if counted.any() else 1.0}
 
     def view(self, answer: Answer, name: ClassNames) -> View:
         """A signal is drawn as a strip, and a volume by its middle slice. With sigmoids, the last class is "none"."""
-        values, logits = answer.tensors[self.output], self.read(answer)[0]
-        size = values.shape[1:] if self._is_bare else values.movedim(self._axis, 1).shape[2:]
+        logits = self._logits(answer)[0]
         mask, none = logits.argmax(0), len(logits)
-        mask = (mask.where(logits.amax(0) > 0, none) if self.independent else mask).view(size)
+        mask = mask.where(logits.amax(0) > 0, none) if self.independent else mask
         while mask.ndim > 2:
             mask = mask[len(mask) // 2]
         areas = mask.flatten().bincount() / mask.numel()

@@ -25,9 +25,9 @@ class Tokens(Logits):
 
     @classmethod
     def reason_for(cls, evidence: Evidence) -> str | None:
-        if evidence.first.ndim != 3 or class_axis(evidence) == 1:
+        if evidence.first.ndim != 3 or class_axis(evidence) == 1 or evidence.is_bare_map:
             return None
-        if evidence.is_from_layer and evidence.first.shape[-1] == evidence.vocabulary:
+        if evidence.is_from_layer and evidence.spans_vocabulary:
             return "it has a value for each token of the vocabulary"
         return reason_for_logits(evidence, is_head=False)
 

@@ -157,6 +157,10 @@ MODELS = {
     "depth": Case(
         "regression", lambda: Net(lambda net, x: (1e3 * net.a(x)).relu()[:, 0], a=body(conv(16, 1))), pictures
     ),
+    "mask with no channel": Case(
+        "segmentation", lambda: Net(lambda net, x: (net.a(x) - 4).sigmoid()[:, 0], a=body(conv(16, 1))), pictures
+    ),
+    "counts": Case("regression", partial(trained, 6, lambda ours, truth: F.mse_loss(ours, truth.exp())), features),
     "language model": Case("tokens", gpt, sentences),
     "tagger": Case("tokens", partial(bert, "BertForTokenClassification", num_labels=4), sentences),
     "unit vectors": Case("embedding", lambda: Net(lambda net, x: F.normalize(net.a(x)), a=mlp(32)), features),

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from sklearn import metrics
 from sklearn.neighbors import NearestNeighbors
+from torch import nn
 from torchmetrics.detection import MeanAveragePrecision
 
 from prune_kit import prune
@@ -12,7 +13,7 @@ from prune_kit.model.copying import scratch_copy
 from prune_kit.tasks.boxes import Detections, mean_average_precision
 from prune_kit.tasks.drift import Meter
 from tests.helpers import Net
-from tests.tasks.models import MODELS, pictures
+from tests.tasks.models import MODELS, pictures, sentences
 from tests.tasks.test_tasks import nudged, objective_for
 
 
@@ -43,7 +44,8 @@ def test_agreement():
 def test_miou():
     found, ours, dense, _ = measured("masks", 0.1)
     ours, dense = ours.argmax(1).flatten(), dense.argmax(1).flatten()
-    common = [label for label in range(6) if ((ours == label) | (dense == label)).float().mean() >= 1e-3]
+    areas = torch.stack([((ours == label) | (dense == label)).sum() for label in range(6)])
+    common = (areas > 1e-3 * (areas.sum() - areas.max())).nonzero()[:, 0]
     assert found["mIoU"] == pytest.approx(metrics.jaccard_score(dense, ours, labels=common, average="macro"))
 
 
@@ -106,3 +108,41 @@ def test_a_small_class_counts_for_more_than_its_area():
     (task,), wanted = objective.tasks, logits.flatten(2)
     small, large = (task.loss(wanted.index_fill(2, torch.tensor(pixel), 0), wanted) for pixel in (0, 399))
     assert small / large == pytest.approx(99**0.5, rel=1e-3)
+
+
+def metrics_of(dense, other, batches, task=None):
+    objective, calls = objective_for(dense, batches, task)
+    meter = Meter(objective)
+    for call in calls:
+        meter.add(objective.observed(call).run(other), objective.observed(call).run(dense), 1)
+    return meter.drift(held_out=True).outputs[0]
+
+
+def test_losing_every_small_object_is_not_hidden_by_the_background():
+    logits = torch.zeros(1, 3, 64, 64)
+    logits[:, 0], logits[:, 1, 0, 0], logits[:, 2, 9, 9] = 1, 2, 2
+    blind = Net(lambda net, x: x.clamp_max(1))
+    assert metrics_of(nn.Identity(), blind, [logits], "segmentation").value == pytest.approx(1 / 3, abs=0.01)
+
+
+def test_a_language_model_with_several_likely_tokens_still_picks_one():
+    model = Net(lambda net, ids: 4 * net.a(ids) - 4, a=nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 50)))
+    shifted = Net(lambda net, ids: net.a(ids) + 3, a=model)
+    found = metrics_of(model, shifted, [sentences()["input_ids"]])
+    assert found.task == "tokens" and found.metrics == pytest.approx({"agreement": 1, "kl": 0}, abs=1e-5)
+
+
+def test_explained_variance_covers_signals_of_every_length():
+    batches = [torch.randn(64, 20), torch.randn(64, 30)]
+    found = metrics_of(nn.Identity(), Net(lambda net, x: x * (x.shape[1] == 20)), batches, "regression")
+    assert found.value == pytest.approx(0.4, abs=0.06)
+
+
+def test_an_unsure_detector_is_not_judged_by_its_one_best_box():
+    dense = Detections(torch.tensor([[0.0, 0, 1, 1], [2, 2, 3, 3]]), torch.tensor([0.3, 0.29]), torch.zeros(2).long())
+    assert mean_average_precision([dense._replace(scores=torch.tensor([0.28, 0.29]))], [dense]) == (1, 1)
+
+
+def test_a_detector_that_finds_nothing_claims_no_boxes():
+    model = Net(lambda net, x: [{"boxes": x.flatten()[:0].view(0, 4), "scores": x.flatten()[:0]}])
+    assert "finds no object" in metrics_of(model, model, [pictures(1)]).text

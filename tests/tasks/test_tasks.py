@@ -43,6 +43,9 @@ def test_the_task_is_inferred_and_its_residuals_square_to_its_loss(name):
     squares = sum(
         part.square().sum() for task, *pair in objective.pairs(ours, wanted) for part in task.residuals(*pair)
     )
+    with torch.autocast("cpu"):
+        mixed = objective.loss(ours, wanted)
+    assert mixed == objective.loss(ours, wanted)
     assert squares > 0 and float(squares) == pytest.approx(float(objective.loss(ours, wanted)), rel=0.2)
 
 
@@ -132,6 +135,7 @@ def test_a_function_decides_what_is_kept():
         ({"kinds": "classification"}, "'kinds', which the model lacks. Nearest: 'kind'"),
         ("detection", r"task='detection' needs .* 'kind' has shape \[\d+, 3\]"),
         (lambda ours, dense: ours["kind"], "must return a tensor with one number"),
+        (lambda ours, dense: (ours["kind"] != dense["kind"]).float().mean(), "must be differentiable"),
     ],
 )
 def test_a_task_that_does_not_fit_is_refused_and_nothing_is_pruned(task, message):
