@@ -32,16 +32,24 @@ class Distillation:
             raise ValueError("distill needs a network that training_step calls through one module.")
         self._receiver, self._task = receiver, task
         self._objective: Objective | None = None
+        self._saved_tasks: Mapping[str, Any] | None = None
         self._student = find_network(module, receiver)
         self.teacher: nn.Module | None = None
         self._inputs: list[tuple[Any, Any]] = []
         self._calls: list[tuple[Any, Any, Any]] = []
 
-    def make_teacher(self, dense: nn.Module, weights: Mapping[str, Tensor] | None) -> None:
-        """From a full-size copy of the LightningModule, with a checkpoint's `weights` if there are any."""
+    def make_teacher(self, dense: nn.Module, saved: Mapping[str, Any] | None) -> None:
+        """From a full-size copy of the LightningModule, with a checkpoint's `saved` state if there is one."""
         self.teacher = find_network(dense, self._receiver).eval().requires_grad_(False)
-        if weights is not None:
-            self.teacher.load_state_dict(weights)
+        if saved is not None:
+            self.teacher.load_state_dict(saved["teacher"])
+            self._saved_tasks = saved.get("tasks")
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.teacher is None:
+            return {}
+        tasks = self._objective.state_dict() if self._objective else self._saved_tasks
+        return {"teacher": dict(self.teacher.state_dict()), "tasks": tasks}
 
     def watching(self) -> AbstractContextManager[None]:
         """For one training step, so that no copy of the model inherits the hook."""
@@ -77,7 +85,7 @@ class Distillation:
         return total
 
     def _term(self, teacher: nn.Module, call: Example, output: Any) -> Tensor | None:
-        self._objective = objective = self._objective or Objective(teacher, [call], self._task)
+        self._objective = objective = self._objective or Objective(teacher, [call], self._task, self._saved_tasks)
         padding = Padding(call, teacher)
         with torch.no_grad(), padded_attention():
             wanted = Answer(teacher(*call.args, **call.kwargs), call, padding)

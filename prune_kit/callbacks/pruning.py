@@ -315,7 +315,7 @@ class PruningCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_state(state_dict)
         self._record, self._checked = Record.from_state(state_dict), (0.0, None)
-        self._waiting = {key: state_dict[key] for key in ("pruner", "summary", "teacher") if key in state_dict}
+        self._waiting = {key: state_dict[key] for key in ("pruner", "summary", "teacher", "tasks") if key in state_dict}
         if self._run is not None:
             self._run.reload(self._record, self._waiting)
 

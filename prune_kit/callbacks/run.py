@@ -55,7 +55,7 @@ class Run:
         distills = settings.distill and settings.cuts
         self._distillation = Distillation(self.module, usage.receiver, settings.options.task) if distills else None
         if self._distillation and "teacher" in saved:
-            self._distillation.make_teacher(self.dense_copy(), saved["teacher"])
+            self._distillation.make_teacher(self.dense_copy(), saved)
         elif self._distillation and self.engine.progress == 1:
             rank_zero_warn("distill has no effect: the model was pruned without it, so no dense copy was kept.")
 
@@ -268,6 +268,4 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         state = {"pruner": self.engine.state_dict(), "summary": self.engine.summary()}
-        if self._distillation and self._distillation.teacher is not None:
-            state["teacher"] = dict(self._distillation.teacher.state_dict())
-        return state
+        return state | (self._distillation.state_dict() if self._distillation else {})

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prune_kit.model.example import Example
@@ -33,7 +34,7 @@ class Answer:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return named_outputs(self.output)
+        return real_outputs(self.output)
 
     @property
     def images(self) -> Tensor | None:
@@ -44,6 +45,12 @@ class Answer:
 def named_outputs(output: Any) -> dict[str, Tensor]:
     """Keys, fields and positions, joined by dots, as in "logits" or "0.boxes"."""
     return {".".join(path) or WHOLE: tensor for path, tensor in _walk(output, ())}
+
+
+def real_outputs(output: Any) -> dict[str, Tensor]:
+    """By name. A complex one gets a last axis for its two parts."""
+    named = named_outputs(output).items()
+    return {name: torch.view_as_real(one.resolve_conj()) if one.is_complex() else one for name, one in named}
 
 
 def _walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Tensor]]:

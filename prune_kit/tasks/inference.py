@@ -10,7 +10,7 @@ from torch import nn
 
 from prune_kit.graph.tape import Tape
 from prune_kit.model.naming import named_tensors, nearest
-from prune_kit.tasks.answer import Answer, named_outputs, worth_keeping
+from prune_kit.tasks.answer import Answer, real_outputs, worth_keeping
 from prune_kit.tasks.custom import Custom, LossFunction
 from prune_kit.tasks.evidence import Evidence
 from prune_kit.tasks.task import TASKS, Task
@@ -31,7 +31,7 @@ def gather_evidence(model: nn.Module, answers: Sequence[Answer]) -> dict[str, Ev
     call, names = answers[0].call, list[str]()
 
     def outputs(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        named = named_outputs(call.call(model, *args, **kwargs))
+        named = real_outputs(call.call(model, *args, **kwargs))
         names.extend(named)
         return list(named.values())
 

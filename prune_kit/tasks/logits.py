@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -144,6 +145,12 @@ class Logits(Task):
         if self.independent:
             return errors, wanted.square().mean()
         return errors - errors.mean(1, keepdim=True), wanted.var(1, correction=0).mean()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"independent": self.independent}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.independent = state["independent"]
 
     def view(self, answer: Answer, name: ClassNames) -> View:
         """The likeliest classes at the last position."""

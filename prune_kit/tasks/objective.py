@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -37,16 +37,35 @@ class Reading(NamedTuple):
 
 
 class Objective:
-    """Finds the tasks from what the dense `model`, which must be ours to run, does on the first of `calls`."""
+    """Finds the tasks from what the dense `model`, which must be ours to run, does on the first of `calls`.
 
-    def __init__(self, model: nn.Module, calls: Iterable[Example], option: TaskOption = None) -> None:
+    With the `saved` state of an earlier one, it has that one's loss, unless `option` now names other tasks.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        calls: Iterable[Example],
+        option: TaskOption = None,
+        saved: Mapping[str, Any] | None = None,
+    ) -> None:
         evidence = gather_evidence(model, _first_answers(model, calls))
+        saved = {name: state for name, state in (saved or {}).items() if name in evidence}
+        if saved and (option is None or isinstance(option, Mapping)):
+            given = {str(name): one for name, one in (option or {}).items()}
+            option = {name: state["task"] for name, state in saved.items()} | given
         assigned = assign_tasks(evidence, option)
         self.tasks = [task for task, _ in assigned]
+        for task in self.tasks:
+            if task.output in saved and saved[task.output]["task"] == task.name:
+                task.load_state_dict(saved[task.output])
         self.reasons = [reason for _, reason in assigned]
         """Why each task was inferred, or None for one that the user gave."""
         self.picks_rows = any(evidence[task.output].is_picked for task in self.tasks)
         self._scoring_layers = scoring_layers(evidence[self.tasks[0].output].tape) if self.picks_rows else set()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {task.output: {"task": task.name, **task.state_dict()} for task in self.tasks if task.name}
 
     @property
     def augmentation(self) -> Augmentation:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -105,6 +105,12 @@ class Regression(Task):
             error, values = error + float((rows * errors).sum()), values + float(rows.sum())
         # Where these samples show too little of the spread to measure by, the columns' own unit serves.
         return {"explained variance": 1 - error / (spread if spread >= 0.1 * values else values)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"unit": self.unit, "gain": self._gain, "spreads": self._spreads}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.unit, self._gain, self._spreads = state["unit"], state["gain"], state["spreads"]
 
     def view(self, answer: Answer, name: ClassNames) -> View:
         """A map is a picture: its first channel, unless it has three. With an image for input, depth has no channel."""

@@ -91,6 +91,13 @@ class Task(ABC):
     def describe(self, metrics: Mapping[str, float]) -> str:
         """A clause for the user."""
 
+    def state_dict(self) -> dict[str, Any]:
+        """What the loss took from the values of the first batches. A resumed run begins with other batches."""
+        return {"unit": self.unit}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.unit = state["unit"]
+
     def view(self, answer: Answer, name: ClassNames) -> View:
         """How a page shows the answer to a call with one sample."""
         return numbers(answer.tensors[self.output])

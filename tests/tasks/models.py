@@ -160,6 +160,7 @@ MODELS = {
     "mask with no channel": Case(
         "segmentation", lambda: Net(lambda net, x: (net.a(x) - 4).sigmoid()[:, 0], a=body(conv(16, 1))), pictures
     ),
+    "spectrum": Case("regression", lambda: Net(lambda net, x: torch.fft.fft(net.a(x)), a=mlp(8)), features),
     "counts": Case("regression", partial(trained, 6, lambda ours, truth: F.mse_loss(ours, truth.exp())), features),
     "language model": Case("tokens", gpt, sentences),
     "tagger": Case("tokens", partial(bert, "BertForTokenClassification", num_labels=4), sentences),
