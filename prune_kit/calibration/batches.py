@@ -22,7 +22,7 @@ from prune_kit.model.example import Example
 from prune_kit.model.modes import full_precision
 from prune_kit.model.nested import tensors_in
 from prune_kit.model.padding import Padding, parameter_names
-from prune_kit.model.samples import are_alike, is_image_list, joined, mapped, pieces, rows_of, samples_in
+from prune_kit.model.samples import are_alike, bytes_in, is_image_list, joined, mapped, pieces, rows_of, samples_in
 from prune_kit.tasks.answer import Answer, worth_keeping
 from prune_kit.tasks.inference import TaskOption
 from prune_kit.tasks.objective import Objective, padded_attention
@@ -50,11 +50,15 @@ class Batches:
         self.budget = Budget.of(effort, self.device)
         has_room = self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[0] >= self.budget.memory
         self.reader = Reader(source, example, parameter_names(reference), self.device if has_room else "cpu")
-        calls = self.reader.sample(self.budget.samples(READ), self.budget.data_bytes)
+        most_samples, most_bytes = self.budget.samples(READ), self.budget.data_bytes
+        calls = self.reader.sample(most_samples, most_bytes)
         with full_precision(self.device):
             more = calls[1:4] if samples_in(calls[0]) < 4 else []
             start = joined([calls[0], *(call for call in more if are_alike(calls[0], call))])
             self.divisible = _treats_samples_alone(self.reference, start)
+            is_too_large = any(samples_in(call) > most_samples or bytes_in(call) > most_bytes for call in calls)
+            if is_too_large and self.divisible and self.reader.split_batches():
+                calls = self.reader.sample(most_samples, most_bytes)
             self.first = rows_of(start, slice(2)) if self.divisible else calls[0]
             with blaming_the_batch():
                 self.tape = Tape(self.reference, self.first)

@@ -18,7 +18,9 @@ from prune_kit.calibration.calls import as_call
 from prune_kit.model.example import Example
 from prune_kit.model.modes import seeded_without_torch
 from prune_kit.model.nested import tensors_in
-from prune_kit.model.samples import bytes_in, mapped, samples_in, shared_inputs
+from prune_kit.model.samples import bytes_in, mapped, pieces, samples_in, shared_inputs
+
+PIECE = 64  # samples, of data that comes as one large tensor
 
 
 class Reader:
@@ -35,7 +37,7 @@ class Reader:
         device: torch.device | str = "cpu",
     ) -> None:
         if isinstance(source, Tensor):
-            source = source.split(64)
+            source = source.split(PIECE)
         if not isinstance(source, Iterable) or isinstance(source, str | Mapping):
             kind = type(source).__name__
             raise TypeError(f"calibration must be an iterable of batches or a DataLoader; got a {kind}.")
@@ -62,6 +64,13 @@ class Reader:
             self._order, self._unread = self._order[batches:], iter(())
             self.samples_left = len(self._order) * samples / batches
         return calls
+
+    def split_batches(self) -> bool:
+        """Returns whether it could, which takes a list. Only for a model that treats its samples one by one."""
+        if is_list := isinstance(self._source, Sequence):
+            calls = (as_call(batch, self._example, self._parameters) for batch in self._source)
+            self._source = [part for call in calls for part in pieces(replace(call, shared=self._shared or ()), PIECE)]
+        return is_list
 
     def rest(self) -> Iterator[Example]:
         """What `sample` left. Data with no length goes on from wherever it was last read."""
@@ -94,19 +103,22 @@ class Reader:
         batches, end, count = _seeded(lambda: iter(source), 0), object(), 0
         while (batch := _seeded(lambda: next(batches, end), count := count + 1)) is not end:
             call = as_call(batch, self._example, self._parameters)
-            # A copy, since a loader may reuse its buffers.
-            call = mapped(call, lambda tensor: tensor.detach().to(self.device, copy=True))
+            # A loader may reuse its buffers, so its batches are copied.
+            call = mapped(call, lambda tensor: tensor.detach().to(self.device, copy=not isinstance(source, Sequence)))
             tensors = list(tensors_in((call.args, call.kwargs)))
             if not tensors:
                 raise ValueError(f"A calibration batch holds no tensor: it is a {type(batch).__name__}.")
-            if not all(tensor.isfinite().all() or _is_additive_mask(tensor) for tensor in tensors):
+            if not all(map(_is_sound, tensors)):
                 raise ValueError("A calibration batch holds NaN or infinite values.")
             self._shared = shared_inputs(call) if self._shared is None else self._shared
             yield replace(call, shared=self._shared)
 
 
-def _is_additive_mask(tensor: Tensor) -> bool:
-    return bool(((tensor == 0) | (tensor == -math.inf)).all())
+def _is_sound(tensor: Tensor) -> bool:
+    """Finite, or an attention mask of 0 and minus infinity. The sum needs no memory, and mostly settles it."""
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.sum().isfinite():
+        return True
+    return bool(tensor.isfinite().all() or ((tensor == 0) | (tensor == -math.inf)).all())
 
 
 def _is_indexed(loader: DataLoader[Any]) -> bool:

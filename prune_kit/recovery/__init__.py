@@ -1,1 +1,1 @@
-"""Calibration data, the refit, and distillation."""
+"""Making up for a cut: the refit, and distillation."""

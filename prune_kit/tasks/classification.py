@@ -58,6 +58,8 @@ class Classification(Logits):
         return {"agreement": mean_of([ours == wanted for ours, wanted in tallies])}
 
     def describe(self, metrics: Mapping[str, float]) -> str:
+        if self.independent and self.classes > 1:
+            return f"the labels have an F1 of {metrics['agreement']:.1%} against the dense model's"
         if self.independent:
             return f"{metrics['agreement']:.1%} of the labels agree with the dense model's"
         return f"{metrics['agreement']:.1%} keep the dense model's top class"

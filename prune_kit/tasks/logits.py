@@ -104,7 +104,7 @@ class Logits(Task):
         super().__init__(evidence)
         self._axis, self._maker = class_axis(evidence), evidence.maker
         rows = evidence.rows(self._axis)
-        self._rules_out = bool((rows <= RULED_OUT).any())
+        self._rules_out, self.classes = bool((rows <= RULED_OUT).any()), rows.shape[1]
         # A language model also gives several tokens a high logit, and most a low one.
         is_one_of_many = self._maker in SOFTMAXES or evidence.spans_vocabulary
         self.independent = (

@@ -1,3 +1,4 @@
+import copy
 import random
 from dataclasses import dataclass
 
@@ -8,7 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from prune_kit import Pruner, prune
+from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.reading import Reader
+from prune_kit.model.copying import scratch_copy
 from prune_kit.model.example import Example
 from tests.helpers import Net, same_state
 from tests.tasks.models import features, mlp
@@ -57,11 +60,23 @@ def test_data_that_just_fills_the_sample_has_none_left():
     assert read(torch.ones(128, 2))[1].samples_left == 0
 
 
+def test_one_huge_batch_is_sampled_throughout_and_the_rest_streamed():
+    rows = torch.arange(6400.0)[:, None].expand(-1, 8)
+    batches = Batches([(rows, rows[:, 0])], Example.of(rows[:2]), scratch_copy(mlp(3)), effort="quick")
+    kept, rest = (
+        torch.cat([call.args[0][:, 0] for call in calls])
+        for calls in (batches.fitted + batches.held_out, batches.reader.rest())
+    )
+    assert len(kept) == 1600 and kept.max() > 5000
+    assert torch.equal(torch.cat([kept, rest]).sort().values, rows[:, 0])
+
+
 def test_a_nan_that_only_the_recovery_meets_is_an_error_and_nothing_is_pruned():
-    model, rows = mlp(3), torch.cat([features()] * 200)[:1700]
-    assert len(rows) == 1700
-    pruner, state = Pruner(model, rows[:2], sparsity=0.5, effort="quick", recover=150), mlp(3).state_dict()
-    model.load_state_dict(state)
+    model, rows = mlp(3), torch.randn(1700, 8)
+    pruner, state = (
+        Pruner(model, rows[:2], sparsity=0.5, effort="quick", recover=150),
+        copy.deepcopy(model.state_dict()),
+    )
     with pytest.raises(ValueError, match="NaN"):
         pruner.step(1.0, calibration=iter([rows, rows * torch.nan]))
     assert same_state(model, state)
