@@ -79,8 +79,7 @@ class Batches:
         members = [[calls[index] for index in group] for group in groups]
         calls.clear()
         for group, own in zip(groups, members):
-            pool, is_held = joined(own), torch.cat([marks[index] for index in group])
-            own.clear()
+            pool, is_held = _drained(own), torch.cat([marks[index] for index in group])
             # Both parts are shuffled, since a step may take only the first few.
             rows = torch.randperm(len(is_held), generator=generator)
             for part, chosen in zip(parts, (rows[~is_held[rows]], rows[is_held[rows]])):
@@ -163,6 +162,15 @@ def _treats_samples_alone(model: nn.Module, call: Example) -> bool:
 def _is_near(one: Tensor, other: Tensor) -> bool:
     one, other = (values.float().nan_to_num(0, 0, 0) for values in (one, other))
     return one.shape == other.shape and bool((one - other).norm() <= 1e-3 * other.norm())
+
+
+def _drained(calls: list[Example]) -> Example:
+    """The calls as one. Each is freed early, since the heap keeps as much again in the gaps between them."""
+    parts, count = list[Example](), math.ceil(len(calls) / 4)
+    while calls:
+        parts.insert(0, joined(calls[-count:]))
+        del calls[-count:]
+    return joined(parts)
 
 
 def _grouped(calls: list[Example]) -> list[list[int]]:

@@ -19,6 +19,11 @@ RANDOM = {"rand", "randn", "rand_like", "randn_like", "normal", "uniform", "bern
 DENSE, PRUNED = 0, 1
 
 
+def _may_write_to_inputs(tape: Tape) -> bool:
+    inputs = set(tape.inputs)
+    return any(step.aliases and not inputs.isdisjoint(step.reads) for step in tape.steps)
+
+
 class Replay:
     """The pruned side follows the dense one's branches and indices, so that their rows always pair up.
 
@@ -35,7 +40,10 @@ class Replay:
     ) -> None:
         self._bypasses = {one.start: (one.inputs[0], one.result) for one in tape.calls if one.name in bypassed}
         self.tape, self.position, self._tensors, self._device = tape, 0, tensors, device_of(dense)
-        self.values = [dict(zip(tape.inputs, tensors_in(call.inputs_for(dense)))) for _ in (DENSE, PRUNED)]
+        # The two sides share the inputs, which are often the largest values, unless an op may write to one.
+        inputs = [call.inputs_for(dense)]
+        inputs += [call.inputs_for(dense)] if _may_write_to_inputs(tape) else inputs
+        self.values = [dict(zip(tape.inputs, tensors_in(own))) for own in inputs]
 
     def arguments(self, side: int, step: OpCall, given: Mapping[Value, Tensor] | None = None) -> Any:
         """The step's (args, kwargs), with `given` in the place of some values."""
