@@ -300,7 +300,7 @@ class Engine:
             raise ValueError(
                 "The model has shrunk in place, and this state has other masks. Load it with a fresh model."
             )
-        if not self.progress and self.analysis.follow_saved(state["masks"].get("groups", {})):
+        if not self.progress and self.analysis.follow_saved(state["masks"]):
             self.analysis.model = plain_copy(self.model) if self.sharded else self.model
             self._choose_strategy(self.analysis.model)
             self.follow(self.model)

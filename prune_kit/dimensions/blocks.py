@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -47,11 +48,14 @@ class Blocks(Dimension):
     option = key = state_key = "blocks"
     removes_weights = True
     unasked = ()
+    _unproven: Collection[Branch] = ()  # those that stay only because they failed a trial
 
     def __init__(self, specimen: Specimen) -> None:
-        found, self.protected = find_branches(specimen.model, specimen.example, specimen.tape, specimen.ignored)
+        found, proven, self.protected = find_branches(specimen.model, specimen.example, specimen.tape, specimen.ignored)
         # A layer that may lose only part of itself must stay.
-        self.branches = [one for one in found if all(specimen.limits.get(name, 1) == 1 for name in one.tensors)]
+        self._allowed = [one for one in found if all(specimen.limits.get(name, 1) == 1 for name in one.tensors)]
+        self.branches = [one for one in self._allowed if one in proven]
+        self._unproven = [one for one in self._allowed if one not in proven]
         if not found and not self.protected:
             self.refuse("the model adds no branch to that branch's own input")
 
@@ -70,6 +74,21 @@ class Blocks(Dimension):
 
     def to_state(self, level: Level) -> Any:
         return [self.branches[index].name for index in level]
+
+    def admit(self, saved: Any) -> bool:
+        """An earlier release ran fewer trials. The blocks that it removed have no weights left to restore."""
+        names = {one.name for one in self._unproven if one.name in saved}
+        if not names:
+            return False
+        for entry in (entry for entry in self.protected if names.intersection(entry.layers)):
+            warnings.warn(
+                f"The saved run has removed {entry.name}, and goes on so. A new run would keep it: {entry.reason}.",
+                stacklevel=1,
+            )
+        self.protected = [entry for entry in self.protected if not names.intersection(entry.layers)]
+        self._unproven = [one for one in self._unproven if one.name not in names]
+        self.branches = [one for one in self._allowed if one not in self._unproven]
+        return True
 
     def from_state(self, saved: Any, applied: Plan) -> Level:
         known = {branch.name: index for index, branch in enumerate(self.branches)}
@@ -168,8 +187,8 @@ def zero_branches(tensors: Mapping[str, Tensor], branches: Iterable[Branch]) -> 
 
 def find_branches(
     model: nn.Module, example: Example, tape: Tape, ignored: Collection[str]
-) -> tuple[list[Branch], list[Protected]]:
-    """Those that can go, each proven by a trial, and the others with the reason."""
+) -> tuple[list[Branch], list[Branch], list[Protected]]:
+    """The branches that were tried, those of them that a trial proves can go, and why each of the others stays."""
     finder, branches, protected = _Finder(model, tape), [], []
     for index in sorted(tape.useful - {len(tape.steps)}):
         for found in finder.at(index):
@@ -180,6 +199,7 @@ def find_branches(
                 protected.append(Protected(f"{found.name} (block)", (found.name,), 0, why))
             else:
                 branches.append(found)
+    tried = list(branches)
     training, _ = training_calls(example, scratch_copy(model))
     if branches and (cached := continuation(model, example)):
         needed = _needed_by_a_cache(model, branches, cached)
@@ -201,7 +221,7 @@ def find_branches(
             protected.append(Protected(f"{trial[0].name} (block)", (trial[0].name,), 0, f"without it, {fault}"))
         else:
             pending += [trial[len(trial) // 2 :], trial[: len(trial) // 2]]
-    return [branch for branch in branches if branch in sound], protected
+    return tried, sound, protected
 
 
 def _needed_by_a_cache(model: nn.Module, branches: list[Branch], cached: Example) -> list[Branch]:

@@ -112,6 +112,10 @@ class Dimension(ABC):
     def to_state(self, level: Level) -> Any:
         return level
 
+    def admit(self, saved: Any) -> bool:
+        """Offer a saved level that a new run would refuse. Returns whether that changed what is offered."""
+        return False
+
     @abstractmethod
     def from_state(self, saved: Any, applied: Plan) -> Level:
         """`applied` has the edits that the saved model has had. A LookupError names what can no longer be cut."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from torch import nn
 
@@ -51,7 +52,13 @@ class Analysis:
         graph = self.configs.restricted(self.model, found.graph)
         return replace(found, graph=graph, protected=graph.protected[len(found.graph.protected) :] + found.protected)
 
-    def follow_saved(self, groups: Mapping[str, int]) -> bool:
+    def follow_saved(self, masks: Mapping[str, Any]) -> bool:
+        """Make room for the saved cuts that only an earlier release makes. Returns whether there are any."""
+        choice = masks.get("choice") or {}
+        admitted = [one.admit(choice[one.state_key]) for one in self._found.values() if choice.get(one.state_key)]
+        return self._follow_saved_heads(masks.get("groups", {})) or any(admitted)
+
+    def _follow_saved_heads(self, groups: Mapping[str, int]) -> bool:
         """A state of format 1 or 2 has cut key-value heads where query heads now go. Returns whether it has."""
         found = self.channels.query_heads if groups else {}
         others = [name for name, group in found.items() if groups.get(group.name, len(group.units)) != len(group.units)]
