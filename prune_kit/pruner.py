@@ -1,4 +1,4 @@
-"""The public face of the engine."""
+"""The public API of the engine."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ class Pruner:
 
 
 class EnginePruner(Pruner):
-    """The face of an engine that exists already."""
+    """The public API around an engine that exists already."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -52,7 +52,7 @@ class Distillation:
         return {"teacher": dict(self.teacher.state_dict()), "tasks": tasks}
 
     def watching(self) -> AbstractContextManager[None]:
-        """For one training step, so that no copy of the model inherits the hook."""
+        """Hook the student's calls for one training step only, so that no copy of the model inherits the hook."""
         self._inputs.clear()
         self._calls.clear()
         return forward_hooks(self._student, self._enter, self._leave)
@@ -66,7 +66,7 @@ class Distillation:
 
     @torch.compiler.disable
     def loss(self) -> Tensor | float:
-        """For the calls since the last backward."""
+        """The distillation loss of the student's calls since the last backward pass."""
         total: Tensor | float = 0.0
         if self.teacher is None:
             return total

@@ -38,17 +38,17 @@ def steps_per_epoch(trainer: Trainer) -> int:
 
 
 def time_limits(callbacks: Iterable[Callback]) -> list[Timer]:
-    """`max_time` is one of these."""
+    """The trainer's Timer callbacks that end a run. `max_time` adds one."""
     return [each for each in callbacks if isinstance(each, Timer) and each.time_remaining() is not None]
 
 
 def seconds_trained(trainer: Trainer) -> float:
-    """By the clock of the time limit, which a resumed run carries on."""
+    """The training time on the Timer's clock, which a resumed run carries on."""
     return next((timer.time_elapsed() for timer in time_limits(trainer.callbacks)), 0.0)  # type: ignore[attr-defined]
 
 
 def has_other_limit(trainer: Trainer) -> bool:
-    """Whether the run has a time limit, or a least length and no greatest."""
+    """Whether the run has a time limit, or a minimum length and no maximum."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     stops_early = any(isinstance(each, EarlyStopping) for each in callbacks)
     is_open = trainer.max_epochs == -1 or (trainer.max_epochs == _LIGHTNINGS_MAX_EPOCHS and stops_early)

@@ -20,7 +20,7 @@ from prune_kit.compat.lightning import early_stopping_held, early_stopping_overr
 def hold_early_stopping(
     trainer: Trainer, on_target: Callable[[], bool], learning: Callable[[], Record | None], patches: ExitStack
 ) -> None:
-    """While the cut waits for the model to learn, `learning` gives the record, and a stop ends that wait instead."""
+    """Pause EarlyStopping until the target. If the cut is waiting for `learning`, a stop triggers the cut instead."""
 
     def overrules(stops: bool) -> bool:
         if record := learning():
@@ -62,7 +62,7 @@ def forget_stale_scores(trainer: Trainer, metrics: Collection[str]) -> None:
 
 
 def _restart_plateaus(owner: object) -> None:
-    """A scheduler may wrap one, as timm's does, and a module may hold one that it steps itself."""
+    """Reset each ReduceLROnPlateau, also one inside another scheduler or one that the module steps itself."""
     for each in (owner, *vars(owner).values()):
         if isinstance(each, ReduceLROnPlateau):
             restart_plateau(each)

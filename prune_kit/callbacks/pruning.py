@@ -45,7 +45,7 @@ class PruningCallback(Callback):
         sparsity: Target: the fraction of channels, kernels or weights to remove.
         granularity: What is removed together: channel, kernel, weight or 2:4.
         criterion: What to score by, or a function from a weight to its scores.
-        scope: Whether each layer loses the same share (layer), or all compete (global).
+        scope: Whether each layer loses the same fraction (layer), or all compete (global).
         ignore: Name globs or types of modules to leave whole.
         round_to: Keep widths at multiples of this.
         min_channels: The least that any layer keeps.
@@ -62,7 +62,7 @@ class PruningCallback(Callback):
         start_step: As start_epoch, in optimizer steps.
         end_step: As end_epoch, in optimizer steps.
         every_n_steps: Steps between two pruning events.
-        schedule: cubic, linear, one_shot, or a function from the ramp's elapsed share to the target's share.
+        schedule: cubic, linear, one_shot, or a function from the ramp's elapsed fraction to the target's fraction.
         module: Name of the submodule to prune. By default, all that trains.
         shrink_at_target: Cut the live model once the target is reached, so that the rest of the run is faster.
         penalty: Weight of a group-sparsity term that is added to the loss until the target is reached.

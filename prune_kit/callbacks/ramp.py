@@ -102,12 +102,12 @@ class Ramp:
         start, end = self._given(unit)
         first, length = origin[unit == "step"], counted_length(trainer, unit)
 
-        def at(share: Fraction, whole: Callable[[Fraction], int] = math.floor) -> Fraction:
+        def at(fraction: Fraction, whole: Callable[[Fraction], int] = math.floor) -> Fraction:
             span = (length or end or 0) - first
             if (span == 1 or waits) and unit == "epoch" and not is_stream(trainer):
                 steps = max(steps_per_epoch(trainer), 1)
-                return first + Fraction(math.floor(share * span * steps), steps)
-            return first + Fraction(min(whole(share * span), max(span - 1, 0)))
+                return first + Fraction(math.floor(fraction * span * steps), steps)
+            return first + Fraction(min(whole(fraction * span), max(span - 1, 0)))
 
         if waits:
             return (at(LEARNING),) * 2

@@ -10,7 +10,7 @@ from typing import Any
 
 @dataclass
 class Record:
-    """All of it is plain values, under the names that a checkpoint gives them."""
+    """What a run remembers, as plain values under the names that a checkpoint gives them."""
 
     origin: tuple[int, int] | None = None  # the epoch and step at which pruning joined the run
     origin_seconds: float = 0.0  # the same moment, on the clock of max_time
@@ -25,7 +25,7 @@ class Record:
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def start_again(self) -> None:
-        """For a fit that counts from step 0."""
+        """Reset the record for a fit that counts from step 0."""
         # After an earlier fit, the control describes the model that came to that one.
         self.scores = {key: score for key, score in self.scores.items() if key == "control" and self.origin is None}
         self.origin, self.history, self.has_converged = None, [], False

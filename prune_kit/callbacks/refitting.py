@@ -83,7 +83,7 @@ def have_learnt(weights: Iterable[Tensor]) -> bool:
 
 
 def knows_its_task(trainer: Trainer, batch: Any, moment: Moment) -> bool:
-    """Such a model has a much higher loss when each input meets another's target."""
+    """Whether the model is trained: its loss is then much higher when inputs and targets are mismatched."""
     samples = _samples(trainer, batch)
     copy = plain_copy(trainer.lightning_module)
     enter_training(copy)

@@ -34,7 +34,7 @@ def replay(plan: Plan, averages: Sequence[Average]) -> None:
 
 
 def recompile_if_hooked(plan: Plan) -> None:
-    """Compiled code doesn't notice that a hook has come or gone."""
+    """Reset torch.compile if the plan adds or removes a hook, which compiled code would not notice."""
     if any(edit.is_hook for edit in plan.module_edits):
         torch.compiler.reset()
 
@@ -68,7 +68,7 @@ class Resizer:
         recompile_if_hooked(live_plan(state))
 
     def redo(self, trainer: Trainer, moving: Mapping[str, str], state: State) -> None:
-        """Give them the shapes of a checkpoint with this state."""
+        """Give the live module and its weight averages the shapes of a checkpoint with this state."""
         tensors = named_tensors(named_modules(trainer.lightning_module)[self._network])
         # A module that has these cuts already, or is another architecture, is left for load_state_dict to judge.
         if state and {name: list(tensor.shape) for name, tensor in tensors.items()} == state["shapes"]:

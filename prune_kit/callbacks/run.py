@@ -130,12 +130,12 @@ class Run:
         return self.engine.progress < 1 and self._refit_batches > 0 and self.record.trains_first
 
     def advance(self, batch_index: int, batch: Any = None) -> None:
-        """With no `batch`, at an epoch's start. A refit waits for the batch, since the loader is not open yet."""
+        """Prune if an event is due. `batch` is None at an epoch's start, where a refit must wait for the loader."""
         trainer, engine, settings = self.trainer, self.engine, self.settings
         assert self.record.origin is not None
         if trainer.global_step <= self._first_step + 1:
             self.notice_averages()
-        # Shapes must wait until an average can be told from a teacher. One that is updated before a step takes two.
+        # A change of shapes waits until an EMA can be told from a teacher, which takes up to two steps.
         too_early = self._twins.undecided and trainer.global_step < self.record.origin[1] + 2
         if engine.progress < 1:
             rewinds_to_here = settings.rewind_epoch is not None and trainer.current_epoch >= settings.rewind_epoch
@@ -202,14 +202,14 @@ class Run:
     def _averages(self) -> list[Average]:
         self.notice_averages()
         found = find_averages(self.trainer, self.settings.network, self.record.moving)
-        # One in a wrapper is known before it has moved, and a checkpoint must tell that it was cut.
+        # An EMA in a wrapper is known before it has changed, and a checkpoint must record that it was cut.
         for name, of in self.usage.twins.items():
             if any(average.copy is find_network(self.module, name) for average in found):
                 self.record.moving[name] = of
         return found
 
     def notice_averages(self) -> None:
-        """A copy that turns out to be an average catches up on the events that it missed."""
+        """Find the copies of the network that have turned out to be EMAs, and apply the events that they missed."""
         moving = {name: of for name, of in self._twins.newly_moving().items() if name not in self.record.moving}
         self.record.moving |= moving
         if moving and self.engine.progress and not self.engine.shrunk:
@@ -226,20 +226,20 @@ class Run:
 
     @torch.no_grad()
     def _restart(self, averages: list[Average]) -> None:
-        """Weights from before a refit make a poor model once they are masked, and would linger in an average."""
+        """Restart each EMA from the refitted weights, since the earlier ones make a poor model once they are masked."""
         tensors = named_tensors(self.engine.model)
         for average in averages:
             for name, tensor in average.counterparts(tensors).items():
                 tensor.copy_(tensors[name])
 
     def whole_loss(self, loss: Tensor) -> Tensor:
-        settings, share = self.settings, 1 / self.trainer.accumulate_grad_batches
+        settings, fraction = self.settings, 1 / self.trainer.accumulate_grad_batches
         total = loss
         if settings.penalty and self.engine.progress < 1:
-            total = total + settings.penalty * share * self._penalty(loss)
+            total = total + settings.penalty * fraction * self._penalty(loss)
         if self._distillation:
             with self.trainer.precision_plugin.forward_context():
-                total = total + settings.distill * share * self._distillation.loss()
+                total = total + settings.distill * fraction * self._distillation.loss()
         return total
 
     def _penalty(self, loss: Tensor) -> Tensor | float:

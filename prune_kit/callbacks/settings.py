@@ -61,12 +61,12 @@ class Settings:
 
     @property
     def cuts(self) -> bool:
-        """A run that cuts nothing is a control, and must train exactly as it would with no callback."""
+        """Whether the target removes anything. If not, the run must train exactly as it would with no callback."""
         return self.options.fraction_kept < 1
 
     @property
     def needs_calibration(self) -> str | None:
-        """The option that does."""
+        """The option that needs calibration batches, if any does."""
         if self.options.calibrated_dimensions:
             return f"dimensions={self.options.calibrated_dimensions}"
         return "recover" if self.options.recover else None

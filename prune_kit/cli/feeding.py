@@ -35,7 +35,7 @@ _BATCHES_TRIED = 8  # training_step may skip some
 
 
 def new_trainer(device: torch.device, precision: Any, **options: Any) -> Trainer:
-    """One that writes and shows nothing."""
+    """A Trainer that writes and prints nothing."""
     return Trainer(
         accelerator=device.type,
         devices=1 if device.index is None else [device.index],
@@ -77,7 +77,7 @@ class Feed:
         return replace(example, training=usage.traced.training, outside=usage.traced.outside) if usage else example
 
     def batches(self, stage: str = "train") -> Iterator[Any]:
-        """As training_step or validation_step gets them."""
+        """The batches in the form in which training_step or validation_step gets them."""
         trainer, owners = self._trainer, [owner for owner in (self._data, self._module) if owner is not None]
         attach(trainer, self._module, self._data)
         for owner in owners:
@@ -170,7 +170,7 @@ def _passes_on(network: nn.Module, call: Example, name: str | None) -> bool:
 
 
 def _runs(network: nn.Module, call: Example) -> bool:
-    """Two samples are far cheaper than the batch, unless the network insists on its size."""
+    """Whether the network accepts the call. Two samples are tried first, since that is far cheaper."""
     for trial in (rows_of(call, slice(2)), call):
         with suppress(Exception):  # a forward that is given the wrong part of a batch can raise anything
             trial.run(network)
@@ -179,7 +179,7 @@ def _runs(network: nn.Module, call: Example) -> bool:
 
 
 def _answers_by_image(call: Example, network: nn.Module) -> bool:
-    """Such a detector takes a list of images, and only as a list can its batches be made smaller."""
+    """Whether the network is a detector that takes a list of images. Only as a list can its batches be split."""
     if len(call.args) != 1 or not is_images(call.args[0]):
         return False
     try:

@@ -16,7 +16,7 @@ from prune_kit.storage.paths import is_local
 
 
 def check_folder(whole: nn.Module, path: str) -> None:
-    """Before the work. A folder may hold anything, so none is ever replaced."""
+    """Check the output folder before the work starts. A folder may hold anything, so none is ever replaced."""
     if len(_outermost(whole)) != 1:
         raise ValueError(f"{path} names a folder, and only a model from transformers is written as one. Give a file.")
     if not is_local(path):
@@ -26,7 +26,7 @@ def check_folder(whole: nn.Module, path: str) -> None:
 
 
 def write_folder(whole: nn.Module, arch: str | None, path: str) -> None:
-    """`arch` names the original, whose preprocessing goes along."""
+    """Write a Hugging Face folder, with the tokenizer or image processor of the original model `arch`."""
     (model,), target = _outermost(whole), Path(path).expanduser().resolve()
     if isinstance(whole, ImageClassifier) and whole.classes and len(whole.classes) == model.config.num_labels:
         model.config.id2label = dict(enumerate(whole.classes))

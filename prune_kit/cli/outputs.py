@@ -43,7 +43,7 @@ class Outputs:
 
 
 def unused_name(path: str, note: str) -> str:
-    """Such as pruned-interrupted.pt, or else pruned-interrupted-2.pt."""
+    """A path that doesn't exist yet, such as pruned-interrupted.pt, or else pruned-interrupted-2.pt."""
     stem, suffix = os.path.splitext(path)
     names = (f"{stem}-{note}{f'-{number}' * (number > 1)}{suffix}" for number in count(1))
     return next(name for name in names if not (is_file(name) or is_folder(name)))

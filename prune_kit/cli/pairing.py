@@ -22,7 +22,7 @@ def fit_to_data(
     needs_labels: bool = True,
     known: list[str] | None = None,
 ) -> None:
-    """Fill in what each leaves open, and check the rest.
+    """Fill in the settings that the model or the data leaves open from the other, and check that they agree.
 
     With `new_head`, the data may bring classes of its own. `known` are the classes that a file of weights names.
     """

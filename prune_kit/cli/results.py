@@ -52,7 +52,7 @@ class _Best(NamedTuple):
 
 
 class SavePruned(Callback):
-    """A callback, so that it runs in the process that trained."""
+    """Writes pruned.pt. It is a callback, so that it runs in the process that trained."""
 
     def __init__(self, pruning: PruningCallback, specs: dict[str, Spec | None], outputs: Outputs) -> None:
         self._pruning, self._specs, self._outputs = pruning, specs, outputs

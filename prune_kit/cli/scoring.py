@@ -104,7 +104,7 @@ class Validation:
         return Score(metric, logged[metric][0], counter.samples[logged[metric][1]])
 
     def first_score(self, metric: str | None, batches: int | None = None) -> Score | None:
-        """The loaded network's. None if there is an obstacle."""
+        """The score of the network as it was loaded, or None if it has no validation metric."""
         try:
             return None if self.obstacle else self.score(self._loaded.network, metric, batches)
         except NothingLogged:

@@ -57,7 +57,7 @@ def search(
     check_count("calibration_batches", 1 if calibration_batches is None else calibration_batches)
     check_count("val_batches", val_batches or 0, lowest=0)
     if not loaded.has_loader("train_dataloader"):
-        raise ValueError("search needs data to calibrate on. Give --data, such as a folder of photos with no labels.")
+        raise ValueError("search needs data to calibrate on. Give --data, such as a folder of images with no labels.")
     _paths(output, files)
 
     validation, sign, scores = Validation(loaded, val_batches, options["task"]), 1, list[Score]()
@@ -113,7 +113,7 @@ def search(
 
 
 def _has_nothing_to_lose(trial: Score, max_drop: float | None, loaded: LoadedModel, validation: Validation) -> bool:
-    """An accuracy can't fall below 0."""
+    """Whether the allowed drop covers the whole accuracy, which can't fall below 0."""
     if max_drop is None or trial.metric != "val_acc" or trial.value > max_drop:
         return False
     return validation.score(loaded.network, trial.metric).value <= max_drop
@@ -124,7 +124,7 @@ def _paths(folder: str, files: Outputs) -> list[str]:
 
 
 def _answers(found: Found, loaded: LoadedModel, count: int | None, options: dict[str, Any]) -> list[str]:
-    """Those of what is handed over, which with int8 is the file."""
+    """The sample answers of the model that is handed over, which with int8 is the ONNX file."""
     if (best := found.best) is found.points[0]:
         return []
     model = best.file.serve(best.model) if best.file and best.file.exported.quantisation else best.model
@@ -148,7 +148,7 @@ def _write(found: Found, loaded: LoadedModel, folder: str, files: Outputs, answe
 
 
 def _sign(metric: str, given: bool | None, validation: Validation) -> int:
-    """The search wants a number that should rise."""
+    """1 if a higher metric is better and -1 if a lower one is, since the search maximises."""
     for rises in (given, validation.rising.get(metric.partition("/dataloader_idx_")[0]), should_rise(metric)):
         if rises is not None:
             return 1 if rises else -1

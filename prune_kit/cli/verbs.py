@@ -36,7 +36,7 @@ from prune_kit.storage.paths import is_folder, locate
 
 
 def inspect(loaded: LoadedModel, options: dict[str, Any], *, json: bool = False) -> None:
-    """Show the channel groups, each one's share of the cost, what is protected, and the reachable minimum."""
+    """Show the channel groups, each one's fraction of the cost, what is protected, and the reachable minimum."""
     options["round_to"] = options["round_to"] or 1  # where a target needs it, the default rounding gives way
     summary = prune_kit.Pruner(loaded.network, loaded.example, keep_macs=1.0, **options).summary()
     print(dumps(summary, indent=2) if json else format_groups(summary))
@@ -56,7 +56,7 @@ def sensitivity(
     """Prune one group at a time, and score the model on validation data, or with no labels by its task.
 
     Args:
-        fractions: The shares of each group's channels to remove.
+        fractions: The fractions of each group's channels to remove.
         metric: The logged metric to show. By default, the first that validation logs.
         val_batches: How many batches to score each model on.
         plot: The picture to write, or null for none.

@@ -19,7 +19,7 @@ UNSAVED_KEYS = "_keys_to_ignore_on_save"
 
 
 def pretrained_models(model: nn.Module) -> dict[str, Any]:
-    """Those in `model`, by name, outermost first."""
+    """The Hugging Face models inside `model`, by name, outermost first."""
     library = sys.modules.get("transformers.modeling_utils")
     return {
         name: module
@@ -43,7 +43,7 @@ def built_like(model: Any, config: Any) -> Any:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """transformers has much to say about a config that is merely tried."""
+    """Silence the logs of transformers while a config is only being tried."""
     from transformers import logging
 
     verbosity = logging.get_verbosity()

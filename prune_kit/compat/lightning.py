@@ -23,7 +23,7 @@ _HOOK_KEY = -1
 
 
 def early_stopping_held(stopping: EarlyStopping, held: Callable[[], bool]) -> Patch:
-    """Resetting its scores is not enough: its thresholds would still end the run."""
+    """Pause EarlyStopping. Resetting its scores is not enough, since its thresholds would still end the run."""
     return wrapped(stopping, "_should_skip_check", lambda skips, trainer: skips(trainer) or held())
 
 

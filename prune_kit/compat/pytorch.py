@@ -82,7 +82,7 @@ def compiling_aside(note: Callable[[CodeType], None]) -> Iterator[None]:
 
 
 def forget_compiled(code: CodeType) -> None:
-    """`torch.compiler.reset` would also forget all else that the user has compiled."""
+    """Drop only this compiled code. `torch.compiler.reset` would also drop all that the user has compiled."""
     torch._dynamo.eval_frame.remove_from_cache(code)
 
 
@@ -101,7 +101,7 @@ def below_autograd() -> AbstractContextManager[Any]:
 
 
 def raw_stream(device: int) -> int:
-    """As Triton does: a Stream object costs more than a launch."""
+    """The current CUDA stream's handle, read as Triton does, since a Stream object costs more than a launch."""
     return torch._C._cuda_getCurrentRawStream(device)
 
 

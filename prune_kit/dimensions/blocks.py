@@ -150,7 +150,7 @@ class RankedBranches(Ladder):
 
     @cached_property
     def _savings(self) -> list[float]:
-        """Each branch's share of the dense cost. Branches of a kind are priced together, which noise blurs less."""
+        """Each branch's fraction of the dense cost. Branches of one kind are measured together, to reduce noise."""
         kinds = defaultdict(list)
         for index, branch in enumerate(self._branches):
             kinds[branch.kind].append(index)
@@ -163,7 +163,7 @@ class RankedBranches(Ladder):
 
 @contextmanager
 def _zeroed(model: nn.Module, branch: Branch) -> Iterator[None]:
-    """The tensors' values belong to the dense model, and stay as they are."""
+    """Swap in zeros for the branch's tensors. Their memory is shared with the dense model, so it is not written."""
     tensors = named_tensors(model)
     before = [(tensors[name], tensors[name].data) for name in branch.tensors]
     for tensor, values in before:
@@ -225,7 +225,7 @@ def find_branches(
 
 
 def _needed_by_a_cache(model: nn.Module, branches: list[Branch], cached: Example) -> list[Branch]:
-    """Each is tried alone, since no layer misses the cache's length once all attention has gone."""
+    """The branches that a key-value cache needs. Each is tried alone: with no attention left, no cache is read."""
     modules, needed = named_modules(trial := scratch_copy(model).float()), []
     for branch in branches:
         with _zeroed(trial, branch):

@@ -20,7 +20,7 @@ MASKS = {"decoder_input_ids": "decoder_attention_mask", "input_ids": "attention_
 
 
 def continuation(model: nn.Module, example: Example) -> Example | None:
-    """None unless a module takes a cache. A model may read the cache's length from any one of its layers."""
+    """A call that uses the cache, or None if no module takes one. Any one layer may supply the cache's length."""
     names = [name for name, module in named_modules(model).items() if _cache_name(module)]
     if not names:
         return None

@@ -78,7 +78,7 @@ class Dimension(ABC):
     """Whether it changes no output. Every mix then starts from its deepest level."""
     is_baseline: ClassVar[bool] = False
     """Whether a user could do it by hand. Every other cut then has to beat it."""
-    mended: ClassVar[float] = 0.0
+    recoverable: ClassVar[float] = 0.0
     """The fraction of its loss that training wins back, beyond what it wins back of any cut's."""
 
     protected: Sequence[Protected] = ()

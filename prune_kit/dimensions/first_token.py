@@ -24,7 +24,7 @@ from prune_kit.surgery.wrapping import wrapper_of
 
 
 class FirstTokenOnly(Dimension):
-    """Its one level is True."""
+    """Runs the layers after the last attention on the first token alone. Its only level is True."""
 
     option, key, state_key = "blocks", "first_token", "first_token"
     is_free = True

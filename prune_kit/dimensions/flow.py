@@ -42,12 +42,12 @@ def layer_steps(tape: Tape, steps: Iterable[int], outside: Collection[str]) -> l
 
 
 def modules_around(tape: Tape, step: int) -> list[str]:
-    """From the innermost outwards."""
+    """The modules whose calls contain this step, from the innermost outwards."""
     return [plain_name(call.name) for call in reversed(tape.calls) if call.start <= step < call.stop]
 
 
 def work(tape: Tape) -> int:
-    """The values that the layers write. For one model, this falls with its MACs."""
+    """The number of values that the layers write. For one model, this falls with its MACs."""
     return sum(math.prod(step.outputs[0].shape) for step in tape.steps if step.name.startswith(LAYERS))
 
 

@@ -29,7 +29,7 @@ Resizing = Resize | ResizeAround
 
 
 class Resolution(Dimension):
-    """A level is a height and a width."""
+    """Resizes the input image inside the model. A level is a height and a width."""
 
     option, key, state_key = "resolution", "resolution", "size"
     is_live = is_baseline = True
@@ -128,7 +128,7 @@ class _Finder:
                     return self._again(self._earlier) if self._earlier else self._afresh(name)
                 except Refusal as refusal:
                     refusals.append(refusal)
-        # A way that ran at all has got further than one that didn't.
+        # An attempt that ran at all gives a more useful reason than one that didn't.
         raise min(refusals, key=lambda refusal: "no longer runs" in str(refusal))
 
     def _stored(self, size: Size) -> Plan:

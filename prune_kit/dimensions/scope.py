@@ -82,7 +82,7 @@ class Scope:
 
     @classmethod
     def both(cls, trial: Trial, name: str) -> list[Scope]:
-        """In eval mode, and in training if the model runs that way."""
+        """The module's scope in eval mode, and in training mode if the model runs in it."""
         model, calls = scratch_copy(trial.model), list[Example]()
 
         def note(_: nn.Module, args: Any, kwargs: Any) -> None:
@@ -211,7 +211,7 @@ def _grids(size: Size, length: int, is_map: bool) -> Iterator[dict[str, int]]:
 
 
 def with_example_scaled(example: Example, size: Size) -> Example | None:
-    """None if it has no image of its own."""
+    """The example with its image resized, or None if it holds no image."""
     inputs = example.args, dict(example.kwargs)
     if (image := largest_image(inputs)) is None:
         return None

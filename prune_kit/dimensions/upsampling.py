@@ -30,8 +30,8 @@ class Upsampling(Dimension):
 
     option = key = state_key = "upsampling"
     is_live = True
-    # The last layers have learnt to draw on enlarged maps, and soon learn to do without.
-    mended = 0.6
+    # The last layers were trained on enlarged maps, and training soon adapts them to smaller ones.
+    recoverable = 0.6
 
     def __init__(self, specimen: Specimen) -> None:
         self._plans: dict[int, Plan] = {}
@@ -76,7 +76,7 @@ class Upsampling(Dimension):
 
 
 def _levels(specimen: Specimen) -> Iterator[tuple[int, Plan, Tape]]:
-    """Each is proven by a trial. The first that fails ends them with a Refusal."""
+    """The levels that a trial proves. The first that fails ends them with a Refusal."""
     tape, outside = specimen.tape, specimen.example.outside
     enlarging = {
         index: layers

@@ -25,7 +25,7 @@ LEAST_METRIC = 0.98  # for a float file, in which rounding may tip a tie
 
 
 def objective_for(network: nn.Module, calls: Sequence[Example], outputs: Outputs, task: TaskOption) -> Objective:
-    """For the outputs that the file gives."""
+    """The tasks of the outputs that the file gives."""
 
     def kept(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return outputs.kept(model(*args, **kwargs))
@@ -36,7 +36,7 @@ def objective_for(network: nn.Module, calls: Sequence[Example], outputs: Outputs
 def drift_of(
     run: Run, network: nn.Module, calls: Sequence[Example], outputs: Outputs, objective: Objective, *, held_out: bool
 ) -> Drift | None:
-    """None if no output can be compared."""
+    """How far the file's outputs lie from the expected ones, or None if no output can be compared."""
     meter, device = Meter(objective), device_of(network)
     with full_precision(device), padded_attention():
         for call in calls:

@@ -115,7 +115,7 @@ def write_checked(
 
 
 def write(network: nn.Module, example: Example, path: Path, sizes: Sequence[FreeSize], outputs: Outputs) -> ModelFile:
-    """With no check. The result lists those of `sizes` that the trace left free."""
+    """Write the file without checking it. The result lists those of `sizes` that the trace left free."""
     weights_beside(path).unlink(missing_ok=True)  # an earlier attempt's
     program = export_program(network, example, sizes, outputs.for_program if path.suffix == ".pt2" else outputs.tensors)
     shapes = input_shapes(program)

@@ -31,7 +31,7 @@ class _Feeds:
 
 
 def methods_for(source: Path) -> list[str]:
-    """Those worth trying. Dynamic quantisation leaves the convs in float, since its own are slower."""
+    """The quantisation methods worth trying. The dynamic one leaves convs in float, since its own are slower."""
     graph = _loaded(source).graph
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
     convs, linear = (
@@ -41,7 +41,7 @@ def methods_for(source: Path) -> list[str]:
 
 
 def quantise(source: Path, target: Path, method: str, feeds: Iterable[dict[str, Any]]) -> None:
-    """Only the static method reads `feeds`."""
+    """Write the int8 file. Only the static method reads `feeds`."""
     import onnx
     from onnxruntime import quantization
 
@@ -70,7 +70,7 @@ def quantise(source: Path, target: Path, method: str, feeds: Iterable[dict[str, 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The quantiser's advice is about steps that the exporter has taken."""
+    """Hide the quantiser's advice, which is about steps that the exporter has already taken."""
     silenced, handler = logging.root.manager.disable, logging.NullHandler()
     logging.disable(max(silenced, logging.WARNING))
     logging.root.addHandler(handler)  # or its first message would configure the user's root logger
@@ -119,7 +119,7 @@ def _read_in(graph: Any) -> Iterator[str]:
 
 
 def _rounded(weight: np.ndarray) -> np.ndarray:
-    """On the grid that the quantiser will choose, with each kernel's sum as near as it can be to what it was.
+    """A conv's weight on the quantiser's grid, rounded so that each kernel keeps its sum as nearly as it can.
 
     Neighbouring pixels are alike, so a kernel's errors reach the output mostly through their sum.
     """

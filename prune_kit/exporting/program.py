@@ -55,7 +55,7 @@ def _place_of(error: Exception) -> str:
 
 
 def input_shapes(program: ExportedProgram) -> dict[str, list[int | None]]:
-    """By the name of each input tensor. A free size is None."""
+    """The shape of each input tensor, by name. A free size is None."""
     names = set(filter(lambda name: isinstance(name, str), program.graph_signature.user_inputs))
     values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names}
     return {

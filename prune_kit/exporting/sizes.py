@@ -78,7 +78,7 @@ def trial_calls(example: Example, sizes: Sequence[FreeSize]) -> list[Example]:
 
 
 def _batch_axes(example: Example) -> list[Axis]:
-    """Not those of a scalar, of a mask that all samples share, or of a list of images."""
+    """The batch axes of the inputs. A scalar, a mask that all samples share and a list of images have none."""
     inputs = inputs_of(example)
     if not inputs or any(map(is_image_list, (*example.args, *example.kwargs.values()))):
         return []
@@ -104,7 +104,7 @@ def _runs(network: nn.Module, call: Example) -> bool:
 
 
 def _resized(call: Example, axes: Sequence[Axis], size: int) -> Example:
-    """The values are repeated or cut off."""
+    """The call at another size. Its values are repeated or cut off."""
     inputs = inputs_of(call)
 
     def change(tensor: Tensor) -> Tensor:

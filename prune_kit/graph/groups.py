@@ -197,7 +197,7 @@ def build_graph(channels: Channels) -> Graph:
             protected.append(Protected(name, tuple(layers), min(widths), reason, round(macs[units].sum())))
             continue
         first = groups[-1].units.stop if groups else 0
-        # A head counts as its share of the attention's result, not as its q, k and v.
+        # A head counts as its fraction of the attention's result, not as its q, k and v.
         heads = is_head[units].all() and narrowest[units[0]] > 1
         per_unit, dimension = (int(narrowest[units[0]]), "heads") if heads else (min(widths) // len(units), "channels")
         groups.append(Group(name, tuple(layers), range(first, first + len(units)), per_unit, dimension))

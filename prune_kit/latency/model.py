@@ -1,4 +1,4 @@
-"""Seconds as a function of widths: a price on each op's calls, MACs and bytes, fitted to measurements."""
+"""Seconds as a function of widths: a cost for each op's calls, MACs and bytes, fitted to measurements."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ PULL_TO_EVEN_SPLIT = 0.02
 class LatencyModel:
     """Covers the ops that depend on a width. The rest, and the host's share, show in timings of whole models."""
 
-    def __init__(self, workload: Workload, prices: np.ndarray) -> None:
-        self.workload, self.prices = workload, prices
-        self._by_pair = workload.by_pair(prices)
+    def __init__(self, workload: Workload, costs: np.ndarray) -> None:
+        self.workload, self.costs = workload, costs
+        self._by_pair = workload.by_pair(costs)
         self._pairs_of_group = [np.flatnonzero(touched) for touched in workload.per_unit[workload.pairs].any(1).T]
 
     def each_op(self, kept: np.ndarray) -> np.ndarray:
-        return (self.workload.features(kept) * self.prices).sum(1)
+        return (self.workload.features(kept) * self.costs).sum(1)
 
     def total(self, kept: np.ndarray) -> float:
         pairs = self.workload.pairs
@@ -32,7 +32,7 @@ class LatencyModel:
     def saved(self, before: np.ndarray, after: np.ndarray) -> float:
         return self.total(before) - self.total(after)
 
-    def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
+    def unit_costs(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
         """The seconds that a unit saves on each step. Between the hardware's own steps, that is nothing or less."""
         saved = np.zeros(len(groups))
         for group in np.unique(groups):
@@ -45,33 +45,33 @@ class LatencyModel:
 
     def without(self, modules: Collection[str]) -> LatencyModel:
         stays = np.array([not is_within(op.module, modules) for op in self.workload.ops], dtype=bool)
-        return LatencyModel(self.workload, self.prices * stays[:, None])
+        return LatencyModel(self.workload, self.costs * stays[:, None])
 
     def fused(self) -> LatencyModel:
         """For a compiler that makes one pass over memory out of each run of ops between two weighted ones."""
         weighted = self.workload.of_kind(WEIGHTED_KINDS)
-        return LatencyModel(self.workload, self.prices * (weighted | np.append(True, weighted[:-1]))[:, None])
+        return LatencyModel(self.workload, self.costs * (weighted | np.append(True, weighted[:-1]))[:, None])
 
 
 def fit_to_ops(workload: Workload, probes: Sequence[np.ndarray], seconds: np.ndarray) -> LatencyModel:
-    """`seconds[probe, op]` is NaN where unknown. Ops of a kind share their steps; each then scales its own prices."""
+    """`seconds[probe, op]` is NaN where unknown. Ops of a kind share their steps; each then scales its own costs."""
     features, known = np.stack([workload.features(kept) for kept in probes]), np.isfinite(seconds)
-    prices = np.zeros(features.shape[1:])
+    costs = np.zeros(features.shape[1:])
     for kind in {op.kind for op in workload.ops}:
         members = workload.of_kind([kind])
         if (samples := known & members).any():
             weights = seconds[samples] ** -0.5  # between absolute and relative error
-            prices[members] = _nonnegative_fit(features[samples] * weights[:, None], seconds[samples] * weights)
+            costs[members] = _nonnegative_fit(features[samples] * weights[:, None], seconds[samples] * weights)
     for op in np.flatnonzero(known.any(0)):
-        relative = (features[:, op] * prices[op] / seconds[:, op, None])[known[:, op]]
+        relative = (features[:, op] * costs[op] / seconds[:, op, None])[known[:, op]]
         parts = np.stack([relative[:, part].sum(1) for part in (CALL, MACS, BYTES)], 1)
         for part, scale in zip((CALL, MACS, BYTES), _scales(parts, PULL_TO_KIND)):
-            prices[op, part] *= scale
-    return LatencyModel(workload, prices)
+            costs[op, part] *= scale
+    return LatencyModel(workload, costs)
 
 
 def fit_to_totals(workload: Workload, probes: Sequence[np.ndarray], seconds: np.ndarray) -> LatencyModel:
-    """For a runtime that only times whole models, dense first: a few prices, and the tile that fits best."""
+    """For a runtime that only times whole models, dense first: a few costs, and the tile that fits best."""
     features = np.stack([workload.features(kept) for kept in probes])
     families = [workload.of_kind(kinds) for kinds in (["pointwise", "dense"], ["grouped"], ["depthwise"])]
     fits = []
@@ -82,14 +82,14 @@ def fit_to_totals(workload: Workload, probes: Sequence[np.ndarray], seconds: np.
         prior = seconds[0] / 3 / np.maximum([*[amounts[0, :-1].sum()] * len(families), amounts[0, -1]], 1)
         parts = np.column_stack([amounts * prior, np.full(len(probes), seconds[0] / 3)])
         scales = _scales(parts / seconds[:, None], PULL_TO_EVEN_SPLIT)
-        prices = np.zeros(features.shape[1:])
-        for (ops, column), price in zip(cells, prior * scales[:-1]):
-            prices[ops, column] = price
-        # What those few prices can't explain is spread over the ops, as thinly as it can be.
-        shares = np.column_stack([(features * prices).sum(2), parts[:, -1] * scales[-1]]) / seconds[:, None]
-        misfit = 1 - shares.sum(1)
-        weights = np.linalg.solve(shares @ shares.T + PULL_TO_EVEN_SPLIT**2 * np.eye(len(probes)), misfit)
-        fits.append((misfit @ weights, prices * np.maximum(1 + weights @ shares[:, :-1], 0.1)[:, None]))
+        costs = np.zeros(features.shape[1:])
+        for (ops, column), cost in zip(cells, prior * scales[:-1]):
+            costs[ops, column] = cost
+        # What those few costs can't explain is spread over the ops, as thinly as it can be.
+        fractions = np.column_stack([(features * costs).sum(2), parts[:, -1] * scales[-1]]) / seconds[:, None]
+        misfit = 1 - fractions.sum(1)
+        weights = np.linalg.solve(fractions @ fractions.T + PULL_TO_EVEN_SPLIT**2 * np.eye(len(probes)), misfit)
+        fits.append((misfit @ weights, costs * np.maximum(1 + weights @ fractions[:, :-1], 0.1)[:, None]))
     return LatencyModel(workload, min(fits, key=lambda fit: fit[0])[1])
 
 
@@ -101,7 +101,7 @@ def _scales(parts: np.ndarray, pull: float) -> np.ndarray:
 
 
 def _nonnegative_fit(matrix: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Least squares with no negative price, by Lawson and Hanson's active sets."""
+    """Least squares with no negative cost, by Lawson and Hanson's active sets."""
     norms = np.maximum(np.linalg.norm(matrix, axis=0), 1e-300)
     matrix, solution = matrix / norms, np.zeros(len(norms))
     for _ in range(3 * len(norms)):

@@ -31,7 +31,7 @@ class Timer:
             self._dense = self.clock(self.variants.dense)
 
     def clock(self, model: nn.Module) -> Clock:
-        """For a scratch copy on the runtime's device, such as one of `variants`."""
+        """A function that times a scratch copy on the runtime's device, such as one of `variants`."""
         return self.backend.clock(self.variants.deployed(model), *self.variants.example.inputs_for(model))
 
     def speedup(self, narrow: Clock, precise: Callable[[float], bool]) -> float:

@@ -154,10 +154,10 @@ class Workload:
         np.add.at(features, self._cells, self._amounts * stepped(self.widths(kept)[self.pairs], self.pairs)[self._pair])
         return features
 
-    def by_pair(self, prices: np.ndarray) -> np.ndarray:
-        """Prices for each op's features, as prices for the variants of each pair of widths."""
+    def by_pair(self, costs: np.ndarray) -> np.ndarray:
+        """Costs for each op's features, as costs for the variants of each pair of widths."""
         result = np.zeros((len(self.pairs), VARIANTS))
-        np.add.at(result, self._pair, self._amounts * prices[self._cells])
+        np.add.at(result, self._pair, self._amounts * costs[self._cells])
         return result
 
     def of_kind(self, kinds: Iterable[str]) -> np.ndarray:

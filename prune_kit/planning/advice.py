@@ -16,7 +16,7 @@ UNJUDGED = (
 
 
 def drift_warning(drift: Mapping[str, Any] | None, options: Options) -> str | None:
-    """For the drift of a calibrated cut."""
+    """The warning to give if a calibrated cut has moved the outputs too far."""
     if drift is None:
         return UNJUDGED
     if not any(output["is_poor"] for output in drift["outputs"]):

@@ -13,12 +13,12 @@ from prune_kit.planning.ties import Leaders
 from prune_kit.planning.widths import ROUNDING, WidthSteps
 
 CLOSE_ENOUGH = 0.02  # of the dense cost; a wider gap below the budget is worth a longer search
-# A free choice would gut the layers that cost the most for their importance, which are the early ones. So no group
-# keeps less than this much of what it would keep if all groups were cut alike.
-EVEN_SHARE = 0.75
-MEASURED_EVEN_SHARE = 0.5  # where losses were measured at the model's output, and so deserve more trust
+# A free choice would nearly empty the layers that cost the most for their importance, which are the early ones.
+# So no group keeps less than this fraction of what it would keep if all groups were cut alike.
+EVEN_FRACTION = 0.75
+MEASURED_EVEN_FRACTION = 0.5  # where losses were measured at the model's output, and so deserve more trust
 DEEP_CUT = 1 / 6  # of the units kept. Losses are measured in a mostly whole model, and say little this far down.
-# What a unit costs depends on its neighbours' widths, so a long way down is priced anew at each such factor.
+# What a unit costs depends on its neighbours' widths, so a deep cut recomputes the costs at each such factor.
 STAGE = 0.7
 MOST_ABOVE_EVEN = 1.1
 
@@ -27,7 +27,7 @@ MOST_ABOVE_EVEN = 1.1
 class Allocator:
     """Goes down from `start`, to no less than `floor`, and lands as little under a budget as the steps allow.
 
-    An impossible budget gives `floor`. `slack` is the gap under the budget, as a share of the dense cost, that will do.
+    An impossible budget gives `floor`. `slack` is the allowed gap under the budget, as a fraction of the dense cost.
     """
 
     steps: WidthSteps
@@ -43,12 +43,14 @@ class Allocator:
             return leaders.widths(allocator.evenly(budget))
         steps, cost, priority = self.steps, self.cost, self.steps.evenly()
 
-        def cut_by(share: float) -> np.ndarray:
-            return np.minimum(self.start, steps.after((priority <= share) & steps.down_to(self.floor)))
+        def cut_by(fraction: float) -> np.ndarray:
+            return np.minimum(self.start, steps.after((priority <= fraction) & steps.down_to(self.floor)))
 
-        shares = [0.0, *np.unique(priority)]
-        fits = bisect_left(shares, True, hi=len(shares) - 1, key=lambda share: cost.total(cut_by(share)) <= budget)
-        kept = replace(self, start=cut_by(1 - MOST_ABOVE_EVEN * (1 - shares[fits]))).in_order(budget, priority)
+        fractions = [0.0, *np.unique(priority)]
+        fits = bisect_left(
+            fractions, True, hi=len(fractions) - 1, key=lambda fraction: cost.total(cut_by(fraction)) <= budget
+        )
+        kept = replace(self, start=cut_by(1 - MOST_ABOVE_EVEN * (1 - fractions[fits]))).in_order(budget, priority)
         lands = cost.total(kept) >= budget - self.slack * cost.total(steps.sizes)
         return kept if lands else max(kept, self.in_order(budget, priority), key=cost.total)
 
@@ -58,13 +60,13 @@ class Allocator:
             leaders, allocator = self._for_leaders()
             return leaders.widths(allocator.by_loss(budget, leaders.summed(losses), measured))
         steps, cost, even, kept = self.steps, self.cost, self.evenly(budget), self.start
-        share = MEASURED_EVEN_SHARE if measured and even.sum() > DEEP_CUT * steps.sizes.sum() else EVEN_SHARE
-        floor = np.maximum(self.floor, steps.at_least(share * even))
+        fraction = MEASURED_EVEN_FRACTION if measured and even.sum() > DEEP_CUT * steps.sizes.sum() else EVEN_FRACTION
+        floor = np.maximum(self.floor, steps.at_least(fraction * even))
         stages = max(1, math.ceil(math.log(max(budget, cost.total(even)) / cost.total(kept), STAGE)))
         for remaining in reversed(range(stages)):
-            prices = cost.unit_prices(kept, steps.group, steps.upper, steps.lower)
+            unit_costs = cost.unit_costs(kept, steps.group, steps.upper, steps.lower)
             stage = replace(self, start=kept, floor=floor)
-            kept = stage.in_order(budget / STAGE**remaining, self._loss_for_price(losses, prices, kept))
+            kept = stage.in_order(budget / STAGE**remaining, self._loss_per_cost(losses, unit_costs, kept))
         close = budget - self.slack * cost.total(steps.sizes)
         lands = min(cost.total(even), close) <= cost.total(kept) <= budget * ROUNDING
         return self._with_free_units(kept if lands else even)
@@ -78,21 +80,21 @@ class Allocator:
         steps = self.steps
         taken = steps.down_to(kept) & (steps.upper <= self.start[steps.group])
         groups, upper = steps.group[taken], steps.upper[taken]
-        free = self.cost.unit_prices(kept, groups, upper, kept[groups]) <= 0
+        free = self.cost.unit_costs(kept, groups, upper, kept[groups]) <= 0
         for group, width in zip(groups[free], upper[free]):
             wider = kept.copy()
             wider[group] = max(width, kept[group])
             kept = wider if self.cost.total(wider) <= self.cost.total(kept) * ROUNDING else kept
         return kept
 
-    def _loss_for_price(self, losses: np.ndarray, prices: np.ndarray, kept: np.ndarray) -> np.ndarray:
-        """Where a later step is the better bargain, as at a hardware tile's edge, the steps up to it go as one."""
-        steps, ratios = self.steps, losses / np.maximum(prices, 1e-30)
+    def _loss_per_cost(self, losses: np.ndarray, unit_costs: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """Where a later step loses less for its saving, as at a hardware tile's edge, the steps up to it merge."""
+        steps, ratios = self.steps, losses / np.maximum(unit_costs, 1e-30)
         if ((np.diff(ratios) >= 0) | (np.diff(steps.group) > 0)).all():
             return ratios
         ahead, units = np.flatnonzero(steps.lower < kept[steps.group]), steps.upper - steps.lower
         runs: list[tuple[int, int, float, float]] = []  # group, steps, loss, saving
-        for group, lost, saved in zip(steps.group[ahead], (losses * units)[ahead], (prices * units)[ahead]):
+        for group, lost, saved in zip(steps.group[ahead], (losses * units)[ahead], (unit_costs * units)[ahead]):
             count = 1
             while runs and runs[-1][0] == group and (runs[-1][3] <= 0 or lost * runs[-1][3] < runs[-1][2] * saved):
                 _, more, more_lost, more_saved = runs.pop()
@@ -143,10 +145,10 @@ class Allocator:
 
         # The last step overshoots. Undo the latest steps that still fit, each only while it is its group's last.
         kept, groups, drops, lowers = after_first(low), groups[:low], drops[:low], lowers[:low]
-        prices = cost.unit_prices(kept, groups, lowers + drops, lowers) * drops
+        unit_costs = cost.unit_costs(kept, groups, lowers + drops, lowers) * drops
         undoable = np.ones(low, dtype=bool)
         while True:
-            candidates = np.flatnonzero(undoable & (prices <= budget - cost.total(kept)) & (lowers == kept[groups]))
+            candidates = np.flatnonzero(undoable & (unit_costs <= budget - cost.total(kept)) & (lowers == kept[groups]))
             if not len(candidates):
                 return kept
             step = candidates[-1]

@@ -77,7 +77,7 @@ class Analysis:
 
     @cached_property
     def small_example(self) -> Example:
-        """Two samples show as much as the whole batch does, unless the model insists on its size."""
+        """Two samples of the example, which are cheaper to trace, or all if the model needs that batch size."""
         with suppress(Exception):  # the user's forward can raise anything
             (small := rows_of(self.example, slice(2))).run(scratch_copy(self.model))
             return small

@@ -31,7 +31,7 @@ from prune_kit.surgery.slicing import slicing
 
 # Tensor cores and vector units want multiples of 8. Finer steps are for targets that those cannot reach.
 DEFAULT_ROUNDINGS = (8, 4, 2, 1)
-EVEN_WITHIN = 1.2  # times the share that most groups keep
+EVEN_WITHIN = 1.2  # times the fraction that most groups keep
 
 
 class ChannelPruning(Strategy):
@@ -52,7 +52,7 @@ class ChannelPruning(Strategy):
         costs: dict[str, Cost] = {"keep_params": self._params, "sparsity": self._channels}
         self._cost = costs.get(options.target[0], self._macs)
         self._limits = limits
-        # For the way to the target. Losing 8 of 16 channels at once can set off a spike that training never mends.
+        # The ramp takes single steps, since losing 8 of 16 channels at once can cause a lasting spike in the loss.
         self._fine_steps = self._steps_at(1)
         self.steps = self._coarsest_steps()
         # Where all groups are cut alike, the final widths don't depend on any score.

@@ -97,7 +97,7 @@ class Dimensions:
         return sum((one.plan(level) for one, level in self.chosen(choice) if one.is_live), Plan())
 
     def masking(self, choice: Choice) -> Plan:
-        """All that the live model gets beside its masks."""
+        """The edits that the live model gets in addition to its masks."""
         return sum((one.bypass(level) for one, level in self.chosen(choice)), self.live(choice))
 
     def removal(self, choice: Choice) -> Plan:
@@ -176,7 +176,7 @@ class Counts:
         self._dimensions, self._costs = dimensions, dict[Choice, dict[str, Cost]]()
 
     def costs(self, choice: Choice) -> dict[str, Cost]:
-        """As functions of the widths."""
+        """The cost of each target under this choice, as a function of the widths."""
         if (choice := choice._replace(kept=None)) not in self._costs:
             analysis, widths = self._dimensions.analysis, self._dimensions.widths
             self._dimensions.structure(choice).apply(model := scratch_copy(analysis.model))

@@ -17,7 +17,7 @@ from prune_kit.model.naming import is_within, layer_name, plain_name
 class Cost(Protocol):
     def total(self, kept: np.ndarray) -> float: ...
 
-    def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
+    def unit_costs(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
         """What a unit saves on each step of a group from `upper` to `lower`, while the other groups stay at `kept`."""
         ...
 
@@ -36,17 +36,18 @@ class TensorCost:
         self._terms = np.array([terms[name] for name in term_of], dtype=np.float64)
         self._fixed = dense - self._terms.sum()
         self._term_of_axis = np.array([term_of[axis.tensor] for axis in axes], dtype=np.int64)
-        shares = [
+        fractions = [
             (index, group, positions / len(axis.units))
             for index, axis in enumerate(axes)
             for group, positions in graph.positions_per_unit(axis).items()
         ]
-        table = np.array(shares).reshape(-1, 3)
-        self._axis, self._group, self._share = table[:, 0].astype(np.int64), table[:, 1].astype(np.int64), table[:, 2]
+        table = np.array(fractions).reshape(-1, 3)
+        self._axis, self._group = table[:, 0].astype(np.int64), table[:, 1].astype(np.int64)
+        self._fraction = table[:, 2]
 
     def _evaluate(self, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The fraction left of each axis, and the cost of each term."""
-        left = 1 - np.bincount(self._axis, self._share * (self._sizes - kept)[self._group], len(self._term_of_axis))
+        left = 1 - np.bincount(self._axis, self._fraction * (self._sizes - kept)[self._group], len(self._term_of_axis))
         terms = self._terms.copy()
         np.multiply.at(terms, self._term_of_axis, left)
         return left, terms
@@ -58,9 +59,9 @@ class TensorCost:
         """What one more unit costs in each group."""
         left, terms = self._evaluate(kept)
         per_axis = terms[self._term_of_axis] / left
-        return np.bincount(self._group, per_axis[self._axis] * self._share, len(self._sizes))
+        return np.bincount(self._group, per_axis[self._axis] * self._fraction, len(self._sizes))
 
-    def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
+    def unit_costs(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
         return self.marginal(kept)[groups]
 
 
@@ -82,7 +83,7 @@ def mac_cost(graph: Graph, tracer: Tracer | None = None) -> TensorCost:
 
 
 class LinearCost:
-    """A fixed amount, and the same price for every unit of a group."""
+    """A fixed amount, and the same cost for every unit of a group."""
 
     def __init__(self, fixed: float, per_unit: np.ndarray | None = None) -> None:
         self._fixed, self._per_unit = fixed, np.zeros(0) if per_unit is None else per_unit
@@ -90,7 +91,7 @@ class LinearCost:
     def total(self, kept: np.ndarray) -> float:
         return float(self._fixed + self._per_unit @ kept)
 
-    def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
+    def unit_costs(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
         return self._per_unit[groups]
 
 

@@ -17,9 +17,9 @@ from prune_kit.model.layers import Layer, find_layers, pair_sums
 from prune_kit.model.naming import is_within, named_tensors
 from prune_kit.options import Options
 from prune_kit.planning.analysis import Analysis
+from prune_kit.planning.choice_costs import ChoiceCosts, CountedCosts, TimedCosts
 from prune_kit.planning.choices import Choice, Counts, Dimensions
 from prune_kit.planning.planner import Planner
-from prune_kit.planning.prices import CountedPrices, Prices, TimedPrices
 from prune_kit.planning.refusals import with_remedies
 from prune_kit.planning.strategy import Strategy
 from prune_kit.recovery.repair import Repair, Repaired
@@ -46,19 +46,19 @@ class MixedPruning(Strategy):
         self._counts = Counts(dimensions)
         self._counts.costs(dimensions.smallest())  # now, while the model is whole
         self._counts.costs(Choice())
-        self._prices: Prices | None = None
+        self._costs: ChoiceCosts | None = None
         self._choice: Choice | None = None
         self._speedup: float | None = None
         self._done = False
         if not options.speedup:
-            self.prices.check_reach(options.fraction_kept)
+            self.costs.check_reach(options.fraction_kept)
 
     @property
-    def prices(self) -> Prices:
-        if self._prices is None:
+    def costs(self) -> ChoiceCosts:
+        if self._costs is None:
             name, shared = self._options.target[0], (self.dimensions, self._counts)
-            self._prices = TimedPrices(*shared) if name == "speedup" else CountedPrices(*shared, name)
-        return self._prices
+            self._costs = TimedCosts(*shared) if name == "speedup" else CountedCosts(*shared, name)
+        return self._costs
 
     @property
     def refitted(self) -> list[Layer]:
@@ -75,9 +75,9 @@ class MixedPruning(Strategy):
         return bool(self._options.speedup) and self._choice is None
 
     def time_ahead(self, inputs: ScoringInputs) -> None:
-        """Only the reach: the choice waits for calibration data."""
-        self.prices.check_reach(self._options.fraction_kept)
-        self._prices = None
+        """Check only that the target is reachable. The cut itself is chosen once there is calibration data."""
+        self.costs.check_reach(self._options.fraction_kept)
+        self._costs = None
 
     def select(self, progress: float, criterion: Criterion, inputs: ScoringInputs) -> None:
         if self._choice is None:
@@ -89,11 +89,11 @@ class MixedPruning(Strategy):
     def repaired(self, progress: float, criterion: Criterion, inputs: ScoringInputs, repair: Repair) -> Repaired:
         if self._choice is None:
             try:
-                planner = Planner(self.dimensions, self.prices, repair, criterion, inputs, trains_on=self.trains_on)
+                planner = Planner(self.dimensions, self.costs, repair, criterion, inputs, trains_on=self.trains_on)
                 choice, result = planner.best(self._options.fraction_kept, recover=progress >= 1)
-                self._choose(choice, 1 / self.prices.share(choice) if self._options.speedup else None)
+                self._choose(choice, 1 / self.costs.fraction(choice) if self._options.speedup else None)
             finally:
-                self._prices = None  # with its copies of the model
+                self._costs = None  # with its copies of the model
             if progress >= 1:
                 if self._widths and (keep := planner.keep(choice)) is not None:
                     self._widths.set_keep(keep)

@@ -13,14 +13,14 @@ from tqdm.auto import tqdm
 from prune_kit.dimensions.dimension import Dimension, Ladder, Level
 from prune_kit.importance.criteria import Criterion
 from prune_kit.importance.inputs import ScoringInputs
+from prune_kit.planning.choice_costs import ChoiceCosts
 from prune_kit.planning.choices import Choice, Dimensions
-from prune_kit.planning.prices import Prices
 from prune_kit.planning.ranking import Ranking
 from prune_kit.recovery.repair import Repair, Repaired
 
-FINALIST_LOSS = 2.5  # times the best cut's. Cuts recover unequally, but not by more than that.
-HOPELESS = 1.25  # widths are not timed if even a hopeful guess at them loses this much more than the best so far
-UNLIKELY = 1.6  # the same for a mix, whose guess may err on either side
+FINALIST_LOSS = 2.5  # times the best cut's loss. Cuts recover unequally, but not by more than that.
+WORST_GUESS_AT_WIDTHS = 1.25  # times the best loss so far. Widths whose optimistic guess loses more are not timed.
+WORST_GUESS_AT_A_MIX = 1.6  # the same for a mix, whose guess may err on either side
 
 
 class Candidate(NamedTuple):
@@ -29,19 +29,19 @@ class Candidate(NamedTuple):
 
 
 class Planner:
-    """Scores, timings and losses are kept, so that further budgets cost less. With `trains_on`, training follows."""
+    """Finds the best cut for a budget. It caches scores, timings and losses. With `trains_on`, training follows."""
 
     def __init__(
         self,
         dimensions: Dimensions,
-        prices: Prices,
+        costs: ChoiceCosts,
         repair: Repair,
         criterion: Criterion,
         inputs: ScoringInputs,
         *,
         trains_on: bool = False,
     ) -> None:
-        self._dimensions, self._prices, self._repair, self._batches = dimensions, prices, repair, repair.batches
+        self._dimensions, self._costs, self._repair, self._batches = dimensions, costs, repair, repair.batches
         self._criterion, self._inputs = criterion, inputs
         self._recovers, self._trains_on = dimensions.options.recover != 0, trains_on
         self._losses: dict[Choice, float] = {}  # before any recovery
@@ -50,18 +50,18 @@ class Planner:
         """The candidates for the latest budget, each with the loss that it is ranked by."""
 
     def best(self, budget: float, *, recover: bool = True) -> Candidate:
-        """Every candidate has been counted or timed within `budget`, a share of the dense cost."""
-        self._prices.check_reach(budget)
+        """Every candidate has been counted or timed within `budget`, a fraction of the dense cost."""
+        self._costs.check_reach(budget)
         repair, finalists, self.compared = self._repair, list[Candidate](), []
-        plain = self.baseline(budget) if budget < 1 else None
-        if plain and self._fits(faster := Choice(plain.levels | self._free.levels), budget):
-            plain = faster  # with the same outputs
+        baseline = self.baseline(budget) if budget < 1 else None
+        if baseline and self._fits(faster := Choice(baseline.levels | self._free.levels), budget):
+            baseline = faster  # with the same outputs
         with tqdm(desc="Comparing cuts", unit="cut", leave=False, delay=2, disable=None) as progress:
-            for choice in self._choices(budget, plain):
+            for choice in self._choices(budget, baseline):
                 if all(choice != earlier for earlier, _ in self.compared):
                     finalists.append(self._candidate(choice))
-                    self.compared.append((choice, self._promise(choice)))
-                    finalists = self._shortlist(finalists, plain)
+                    self.compared.append((choice, self._expected_loss(choice)))
+                    finalists = self._shortlist(finalists, baseline)
                     progress.update()
         self._latest = None
         finalists[:] = (Candidate(choice, repair.refitted(start)) for choice, start in finalists)
@@ -80,42 +80,43 @@ class Planner:
     def _loss(self, choice: Choice) -> float:
         return self._losses[choice] if choice in self._losses else self._candidate(choice).repaired.loss
 
-    def _mended(self, choice: Choice) -> float:
-        """The part of its loss that training can be expected to win back, beyond what it does for any cut."""
+    def _recoverable(self, choice: Choice) -> float:
+        """The part of the choice's loss that training should win back, beyond what it wins back for any cut."""
         if not (self._recovers or self._trains_on):
             return 0.0
-        parts = [(one, Choice().at(one, level)) for one, level in self._dimensions.chosen(choice) if one.mended]
-        return sum(one.mended * min(self._loss(alone), self._loss(choice)) for one, alone in parts)
+        parts = [(one, Choice().at(one, level)) for one, level in self._dimensions.chosen(choice) if one.recoverable]
+        return sum(one.recoverable * min(self._loss(alone), self._loss(choice)) for one, alone in parts)
 
-    def _promise(self, choice: Choice) -> float:
-        mended = self._mended(choice)
-        return self._loss(choice) - mended if mended < float("inf") else mended
+    def _expected_loss(self, choice: Choice) -> float:
+        """The loss that candidates are ranked by: the measured one, less the part that training should win back."""
+        recoverable = self._recoverable(choice)
+        return self._loss(choice) - recoverable if recoverable < float("inf") else recoverable
 
     def _final_loss(self, candidate: Candidate) -> float:
-        """After a brief recovery, if there is to be any."""
+        """The candidate's loss after a brief recovery, if a recovery is to follow."""
         tried = self._repair.recovered(candidate.repaired, briefly=True)
-        return tried.loss if self._recovers else tried.loss - self._mended(candidate.choice)
+        return tried.loss if self._recovers else tried.loss - self._recoverable(candidate.choice)
 
-    def _shortlist(self, candidates: list[Candidate], plain: Choice | None) -> list[Candidate]:
-        """What a user could do by hand always stays, as what any other cut has to beat."""
-        ranked = sorted(candidates, key=lambda one: self._promise(one.choice))
-        limit, count = FINALIST_LOSS * self._promise(ranked[0].choice), self._batches.budget.finalists
+    def _shortlist(self, candidates: list[Candidate], baseline: Choice | None) -> list[Candidate]:
+        """The best few candidates, and always the baseline, which any other cut has to beat."""
+        ranked = sorted(candidates, key=lambda one: self._expected_loss(one.choice))
+        limit, count = FINALIST_LOSS * self._expected_loss(ranked[0].choice), self._batches.budget.finalists
         return [
             one
             for place, one in enumerate(ranked)
-            if not place or (place < count and self._promise(one.choice) <= limit) or one.choice == plain
+            if not place or (place < count and self._expected_loss(one.choice) <= limit) or one.choice == baseline
         ]
 
     @cached_property
     def _free(self) -> Choice:
-        """What saves something and changes no output. Every mix starts from it."""
+        """The cuts that save some cost and change no output. Every mix starts from them."""
         choice = Choice(frozenset((one.key, one.deepest) for one in self._dimensions.offered if one.is_free))
-        return choice if self._prices.share(choice) < self._prices.share(Choice()) else Choice()
+        return choice if self._costs.fraction(choice) < self._costs.fraction(Choice()) else Choice()
 
     @cached_property
     def _ladders(self) -> dict[Dimension, Ladder]:
         def cost(dimension: Dimension, level: Level) -> float:
-            return self._prices.rough_share(Choice().at(dimension, level))
+            return self._costs.rough_fraction(Choice().at(dimension, level))
 
         idle, offered = self._dimensions.skipping(self._free).idle, self._dimensions.offered
         return {one: one.ladder(self._batches, partial(cost, one), idle) for one in offered if not one.is_free}
@@ -130,13 +131,13 @@ class Planner:
                 return self._at(Choice(), dimension, rung)
         return None
 
-    def _choices(self, budget: float, plain: Choice | None) -> Iterator[Choice]:
+    def _choices(self, budget: float, baseline: Choice | None) -> Iterator[Choice]:
         """Each dimension alone, and mixes in which one stops short and the next makes up the rest."""
         if budget >= 1:
             yield Choice()
             return
         free, stops = self._free, dict[Dimension, list[int]]()
-        yield from filter(None, [plain])
+        yield from filter(None, [baseline])
         for dimension in sorted(self._ladders, key=lambda one: not one.is_baseline):
             ladder, rung = self._ladders[dimension], self._enough(free, dimension, budget)
             if rung is not None:
@@ -150,15 +151,13 @@ class Planner:
         smallest = self._dimensions.smallest()
         if self._dimensions.widths:
             # Widths are slow to time, so where the baseline is enough, only its first stop is narrowed.
-            rungs = {one: own[:1] if one.is_baseline else own[:2] * (not plain) for one, own in stops.items()}
+            rungs = {one: own[:1] if one.is_baseline else own[:2] * (not baseline) for one, own in stops.items()}
             starts = [self._at(free, one, rung) for one, own in rungs.items() for rung in own if rung >= 0]
             for start in dict.fromkeys([*starts, free]):
                 if not self._fits(start, budget) and self._is_worth_narrowing(start, budget):
-                    yield from filter(None, [self._prices.narrowed(start, budget, self._ranked_units[1])])
+                    yield from filter(None, [self._costs.narrowed(start, budget, self._ranked_units[1])])
             if not self.compared:
-                smallest = (
-                    self._prices.narrowed(smallest._replace(kept=None), budget, self._ranked_units[1]) or smallest
-                )
+                smallest = self._costs.narrowed(smallest._replace(kept=None), budget, self._ranked_units[1]) or smallest
         if not self.compared:
             yield smallest
 
@@ -168,26 +167,33 @@ class Planner:
             return True
         if (rung := self._guess(start, dimension, budget, 0)) is None:
             return False
-        return self._promise(self._at(start, dimension, rung)) <= UNLIKELY * min(loss for _, loss in self.compared)
+        return self._expected_loss(self._at(start, dimension, rung)) <= WORST_GUESS_AT_A_MIX * min(
+            loss for _, loss in self.compared
+        )
 
     def _is_worth_narrowing(self, start: Choice, budget: float) -> bool:
-        if not self.compared or not (guess := self._prices.hoped_for(start, budget, self._ranked_units[1])):
+        if not self.compared or not (guess := self._costs.guess_narrowed(start, budget, self._ranked_units[1])):
             return True
-        return self._promise(guess) <= HOPELESS * min(loss for _, loss in self.compared)
+        return self._expected_loss(guess) <= WORST_GUESS_AT_WIDTHS * min(loss for _, loss in self.compared)
 
     def _fits(self, choice: Choice, budget: float) -> bool:
-        return self._prices.share(choice, budget) <= budget
+        return self._costs.fraction(choice, budget) <= budget
 
     def _guess(self, start: Choice, dimension: Dimension, budget: float, known: int) -> int | None:
         """The first rung that should be enough, going by the cost at the rung `known`. None if none can be."""
-        ladder, share = self._ladders[dimension], self._prices.share(self._at(start, dimension, known))
-        if not known and share * ladder.floor > budget:
+        ladder, fraction = self._ladders[dimension], self._costs.fraction(self._at(start, dimension, known))
+        if not known and fraction * ladder.floor > budget:
             return None
         rungs = range(known, ladder.rungs + 1)
-        return next((n for n in rungs if share * ladder.estimate(n) <= budget * ladder.estimate(known)), ladder.rungs)
+        return next(
+            (n for n in rungs if fraction * ladder.estimate(n) <= budget * ladder.estimate(known)), ladder.rungs
+        )
 
     def _enough(self, start: Choice, dimension: Dimension, budget: float) -> int | None:
-        """The first rung that brings `start` within the budget. It walks from guesses, since a look may be a timing."""
+        """The first rung that brings `start` within the budget.
+
+        It starts at a guess, since each check may be a timing.
+        """
         rung, missed = self._guess(start, dimension, budget, 0), -1
         while rung is not None and not self._fits(self._at(start, dimension, rung), budget):
             if rung == self._ladders[dimension].rungs:
@@ -199,9 +205,9 @@ class Planner:
 
     def _milder_fits(self, start: Choice, dimension: Dimension, budget: float, rung: int) -> bool:
         """Where a timing is slow, a rung that is all but sure to miss is not timed."""
-        if self._prices.is_slow:
-            ladder, share = self._ladders[dimension], self._prices.share(self._at(start, dimension, rung))
-            if share * (ladder.estimate(rung - 1) / ladder.estimate(rung)) ** 0.8 > budget:
+        if self._costs.is_slow:
+            ladder, fraction = self._ladders[dimension], self._costs.fraction(self._at(start, dimension, rung))
+            if fraction * (ladder.estimate(rung - 1) / ladder.estimate(rung)) ** 0.8 > budget:
                 return False
         return self._fits(self._at(start, dimension, rung - 1), budget)
 

@@ -14,7 +14,7 @@ from prune_kit.planning.strategy import Strategy
 
 
 def summed_layers(strategy: Strategy, model: nn.Module, outside: Sequence[str]) -> list[Layer]:
-    """Those that the strategy scores by (K,C) sums, and then all other convs."""
+    """The layers that the strategy scores by (K,C) sums, and then all other convs."""
     first = strategy.layers if strategy.scores_pairs else []
     listed = {layer.weight for layer in first}
     return first + [one for one in find_layers(model, outside)[0] if one.weight not in listed and len(one.shape) > 2]
@@ -33,7 +33,7 @@ class LiveLayers:
         self._pairs = sum(layer.pairs for layer in strategy.layers) if strategy.scores_pairs else None
 
     def sums(self) -> tuple[Tensor, SumsByLayer]:
-        """Flat, and by layer."""
+        """The (K,C) sums as one flat tensor, and by layer name."""
         with below_autograd():
             sums = pair_sums(self._summed_weights())
         return sums.flat, SumsByLayer(self.summed, sums)

@@ -31,7 +31,7 @@ FLAT = 0.97  # of the narrowest model's speed: no different from it
 PATIENT_TRIALS, MOST_TRIALS = 5, 12
 PATIENT_BUILDS = 2  # for runtimes that compile or export each model, and for timings that need not be exact
 MOST_WAITING_SECONDS = 20.0  # for slow spells of the host to pass, in one plan
-# The share of each width that a probe keeps, and the alignment that it looks for near there.
+# The fraction of each width that a probe keeps, and the alignment that it looks for near there.
 PROBES = ((0.87, 8), (0.75, 64), (0.68, 16), (0.58, 1), (0.5, 64), (0.42, 32), (0.33, 8), (0.24, 32), (0.13, 16))
 NEAR = 0.07
 
@@ -86,15 +86,15 @@ class WidthSearch:
     def _op_model(self) -> LatencyModel | None:
         probes = probe_widths(self._graph, self._steps)
         if self._backend.runs_here:
-            # At another image size, each op's share is about the same, and the trials correct the scale.
+            # At another image size, each op's fraction is about the same, and the trials correct the scale.
             return self._timer.per_op(probes).without(self._base.idle)
-        # The function's device may be anything, so how this one runs each op says nothing.
+        # The user's function may time any device, so op timings from this machine say nothing.
         for kept in tqdm(probes[1:], "Timing probes", unit="model", leave=False, disable=None):
             self._time(kept, self._clock(kept), lambda _: False)
         return None
 
     def run(self, losses: np.ndarray, measured: bool) -> Trial:
-        """`floor` must meet the target."""
+        """Search for the widths. The narrowest model, `floor`, must meet the target."""
         self._losses, self._measured, self._per_op = losses, measured, self._op_model()
         target, slow, fast = self._target, self._trials[0], self.floor
         lowest, highest = min(self._window[0] * target, (target + self._aim) / 2), self._window[2] * target
@@ -108,7 +108,7 @@ class WidthSearch:
                     break
             narrow = partial(self._outside_slow_spells, self._clock(kept))
             trial = self._time(kept, narrow, lambda speedup: 0.9 < speedup / self._aim < 1.1)
-            # On the floor, a much wider model may be just as fast.
+            # Where launch overhead is the limit, a much wider model may be just as fast.
             if lowest <= trial.speedup <= highest and not self._on_floor(trial):
                 return trial
             slow, fast = (trial, fast) if trial.speedup < lowest else (slow, trial)
@@ -149,7 +149,7 @@ class WidthSearch:
         )
         if not (np.array_equal(kept, wide) or np.array_equal(kept, narrow)):
             return kept
-        # The model sees no step in between, but the timings do.
+        # The latency model predicts no step in between, but the timings show one.
         between = np.flatnonzero((steps.upper <= wide[steps.group]) & steps.down_to(narrow))
         taken = between[np.argsort(steps.evenly()[between], kind="stable")[: len(between) // 2]]
         return np.minimum(wide, steps.after(taken)) if len(taken) else None
@@ -158,7 +158,7 @@ class WidthSearch:
         return self._timer.clock(self._timer.variants.narrowed(kept, self._base))
 
     def _outside_slow_spells(self, narrow: Clock) -> float:
-        """While even the narrowest model misses the target, a miss is the host's doing, which no width mends."""
+        """Time `narrow`. While even the narrowest model misses the target, launches are slow, so wait and retry."""
         allowed = self._timer.dense_seconds / self._target
         while True:
             start, seconds = time.monotonic(), narrow()
@@ -190,7 +190,7 @@ def probe_widths(graph: Graph, steps: WidthSteps) -> list[np.ndarray]:
     for index, group in enumerate(graph.groups):
         units = np.append(steps.sizes[index], steps.lower[steps.group == index])
         alignments = np.gcd(units * group.channels_per_unit, 64)
-        for kept, (share, alignment) in zip(probes[1:], PROBES):
-            distance = np.abs(units / units[0] - share)
+        for kept, (fraction, alignment) in zip(probes[1:], PROBES):
+            distance = np.abs(units / units[0] - fraction)
             kept[index] = units[np.argmin(distance + NEAR * (alignments != alignment))]
     return [np.array(kept) for kept in dict.fromkeys(map(tuple, probes))]

@@ -30,7 +30,7 @@ class Leaders:
         self._ratios = steps.sizes / steps.sizes[steps.leader] * self._follows
 
     def widths(self, kept: np.ndarray) -> np.ndarray:
-        """Those of all groups, from the leaders'."""
+        """The widths of all groups, given those of each tie's first group."""
         sizes = self._all.sizes
         return np.where(self._follows, kept[self._leader] * sizes // sizes[self._leader], sizes)
 
@@ -44,9 +44,9 @@ class Leaders:
     def total(self, kept: np.ndarray) -> float:
         return self._cost.total(self.widths(kept))
 
-    def unit_prices(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
+    def unit_costs(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
         asked, members = np.nonzero((groups[:, None] == self._leader) & self._follows)
         sizes = self._all.sizes
         ends = (end[asked] * sizes[members] // sizes[groups[asked]] for end in (upper, lower))
-        prices = self._cost.unit_prices(self.widths(kept), members, *ends) * self._ratios[members]
-        return np.bincount(asked, prices, len(groups))
+        unit_costs = self._cost.unit_costs(self.widths(kept), members, *ends) * self._ratios[members]
+        return np.bincount(asked, unit_costs, len(groups))

@@ -135,11 +135,11 @@ class WeightPruning(Strategy):
             drops = [self._two_of_four(*pair, progress) for pair in zip(self.layers, self._split(scores))]
             keep, self._removed = self._without(torch.cat(drops))
         else:
-            counts = [to_whole(count) for count in self._equal_shares(progress * self._goal)]
+            counts = [to_whole(count) for count in self._equal_fractions(progress * self._goal)]
             keep, self._removed = self._without(torch.cat(list(map(lowest, scores.split(self._lengths), counts))))
         self._keep.copy_(keep)
 
-    def _equal_shares(self, amount: float) -> list[float]:
+    def _equal_fractions(self, amount: float) -> list[float]:
         """The same fraction of every layer, with the others making up for those that meet their limit."""
         lengths, full = np.array(self._lengths), np.zeros(len(self._lengths), dtype=bool)
         while True:
@@ -222,7 +222,7 @@ class WeightPruning(Strategy):
         return details
 
     def restorer(self) -> Callable[[], None]:
-        """Packing a state would take longer than the event."""
+        """A function that restores the masks. It avoids `state_dict`, whose packing takes longer than an event."""
         keep, removed = self._keep.clone(), self._removed
 
         def restore() -> None:
@@ -232,7 +232,7 @@ class WeightPruning(Strategy):
         return restore
 
     def state_dict(self) -> dict[str, Any]:
-        """Eight entries a byte."""
+        """The masks, packed eight entries to a byte."""
         parts = self._keep.cpu().split(self._lengths)
         return {"keep": {name: torch.from_numpy(np.packbits(part.numpy())) for name, part in zip(self.masked, parts)}}
 

@@ -55,7 +55,7 @@ class WidthSteps:
         self.group, self.upper, self.lower = np.array(steps, dtype=np.int64).reshape(-1, 3).T
 
     def evenly(self, floor: np.ndarray | int = 0) -> np.ndarray:
-        """An order of steps in which all groups close the same share of their distance to `floor`."""
+        """An order of steps in which all groups close the same fraction of their distance to `floor`."""
         return (self.sizes[self.group] - (self.upper + self.lower) / 2) / np.maximum(self.sizes - floor, 1)[self.group]
 
     def part_way(self, final: np.ndarray, progress: float) -> np.ndarray:

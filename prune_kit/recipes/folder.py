@@ -32,7 +32,7 @@ class ImageFolder(ImageData):
         root: The data folder.
         batch_size: Images a batch.
         image_size: Side to crop the images to, or their height and width. By default that of the preprocessing, or 224.
-        val_fraction: Share of the training images that is held out, where there is no val folder.
+        val_fraction: Fraction of the training images that is held out, where there is no val folder.
         num_workers: Processes that decode images. By default 4, or fewer to leave one core free.
         classes: The class names, by number, or [] for no labels. By default the model's, or the sorted folder names.
         preprocessing: The hub model or torchvision weights to prepare the images for, or none to only scale them from

@@ -42,7 +42,7 @@ def is_hub_model(name: str) -> bool:
 
 
 def lasting_name(name: str) -> str:
-    """A saved file names its model, and is opened from other folders."""
+    """The model's name in a form that still works when a saved file is opened from another folder."""
     return str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
 
 

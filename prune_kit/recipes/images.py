@@ -17,7 +17,7 @@ _NEARLY_WHITE = 224
 
 
 def is_visible(name: str) -> bool:
-    """Jupyter and macOS archives leave files and folders of their own."""
+    """Whether a path is the user's own. Jupyter and macOS archives leave hidden files and folders."""
     return not name.startswith((".", "__MACOSX"))
 
 
@@ -28,7 +28,7 @@ def _formats() -> dict[str, str]:
 
 
 def is_image(path: Path) -> bool:
-    """By its name, or else by its first bytes."""
+    """Whether the file is an image, going by its name, or else by its first bytes."""
     if not is_visible(path.name) or (suffix := path.suffix.lower()) in _NOTES:
         return False
     if suffix in _formats():
@@ -80,7 +80,7 @@ def open_image(path: Path) -> Image.Image | Tensor:
 
 
 def scale_pixels(image: Image.Image | Tensor) -> Tensor:
-    """From 0 to 1, with no normalisation."""
+    """The image as a tensor of values from 0 to 1, with no normalisation."""
     return v2.functional.to_dtype(v2.functional.to_image(image), torch.float32, scale=True).as_subclass(Tensor)
 
 

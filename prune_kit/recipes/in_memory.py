@@ -104,7 +104,7 @@ class Digits(InMemory):
     Args:
         batch_size: Images a batch.
         image_size: Side to resize the images to.
-        val_fraction: Share of the training set that is held out for validation.
+        val_fraction: Fraction of the training set that is held out for validation.
     """
 
     num_classes = 10
@@ -132,7 +132,7 @@ class FashionMNIST(InMemory):
         download: Fetch the files if they aren't there.
         batch_size: Images a batch.
         image_size: Side to resize the images to.
-        val_fraction: Share of the training set that is held out for validation.
+        val_fraction: Fraction of the training set that is held out for validation.
     """
 
     num_classes = 10
@@ -191,7 +191,7 @@ class CIFAR10(InMemory):
         download: Fetch the files if they aren't there.
         batch_size: Images a batch.
         image_size: Side to resize the images to.
-        val_fraction: Share of the training set that is held out for validation.
+        val_fraction: Fraction of the training set that is held out for validation.
     """
 
     num_classes = 10

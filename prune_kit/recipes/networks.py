@@ -44,7 +44,7 @@ def pretrained_labels(arch: str, weights: str | None) -> list[list[str]] | None:
 
 
 def class_names(arch: str, weights: str | None) -> list[str]:
-    """For a reader, of a pretrained model of any task. An ImageNet class has a WordNet ID before its words."""
+    """Readable class names of a pretrained model of any task. An ImageNet class has a WordNet ID before its words."""
     if is_hub_model(arch):
         return [next((name for name in names if not name[1:].isdecimal()), names[0]) for names in hub_card(arch).labels]
     known = torchvision.models.get_model_weights(arch).__members__ if arch in torchvision.models.list_models() else {}

@@ -64,7 +64,7 @@ class Backend(ABC):
         return duplicate.to(self.dtype) if self.dtype else duplicate
 
     def sized(self, example: Example) -> Example:
-        """With the runtime's batch size. Samples are repeated or left out."""
+        """The example with the runtime's batch size. Samples are repeated or left out."""
         count, wanted = samples_in(example), self.runtime.batch_size
         return example if wanted is None or count in (0, wanted) else rows_of(example, torch.arange(wanted) % count)
 

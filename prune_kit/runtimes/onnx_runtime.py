@@ -71,7 +71,7 @@ class OnnxRuntime(Backend):
         return OnnxSession(file.path, self.runtime.threads)
 
     def file_clock(self, file: ModelFile) -> Clock:
-        """On the file's example."""
+        """A function that times the file on its own example."""
         with blaming_onnx():
             return clock_of(self._call(file), self.device)
 

@@ -26,7 +26,7 @@ class Comparison(NamedTuple):
 
 
 def compare(dense: Clock, narrow: Clock, precise: Callable[[float], bool]) -> Comparison:
-    """The two take turns, since a machine's speed drifts. A speed-up that must be `precise` gets more rounds."""
+    """Time two models in turns, since a machine's speed drifts. A `precise` speed-up gets more rounds."""
     start, rounds = time.monotonic(), []
     while True:
         rounds.append((dense(), narrow()))
@@ -41,7 +41,7 @@ def compare(dense: Clock, narrow: Clock, precise: Callable[[float], bool]) -> Co
 
 
 def clock_of(call: Callable[[], object], device: torch.device) -> Clock:
-    """Warms `call` up first."""
+    """A function that times `call`, which is warmed up first."""
     call()
 
     def seconds() -> float:

@@ -58,10 +58,10 @@ def following_numbers(model: nn.Module, shapes: Shapes) -> list[SetAttribute]:
         if heads:  # they lie in a layer as wide as the module's input, or as their number times their size
             widths = {old for old, _ in changes - cuts} | {a * b for a in heads.values() for b in numbers.values()}
             cuts = {(old, new) for old, new in cuts if old in widths}
-        if len(shares := {Fraction(new, old) for old, new in cuts}) == 1:
-            share = shares.pop()
+        if len(fractions := {Fraction(new, old) for old, new in cuts}) == 1:
+            fraction = fractions.pop()
             counts = [*heads, *groups]
-            values = {key: value * share for key, value in numbers.items() if key in counts or value in dict(cuts)}
+            values = {key: value * fraction for key, value in numbers.items() if key in counts or value in dict(cuts)}
             if all(value.denominator == 1 for value in values.values()):
                 edits += [SetAttribute(name, key, int(value)) for key, value in values.items()]
     return edits

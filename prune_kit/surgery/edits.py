@@ -93,11 +93,11 @@ class ModuleEdit(ABC):
 
     @abstractmethod
     def apply(self, model: nn.Module) -> None:
-        """Doing so twice changes nothing more."""
+        """Make the edit. Applying it twice changes nothing more."""
 
     @abstractmethod
     def undo(self, model: nn.Module, original: Callable[[str], nn.Module]) -> None:
-        """`original` gives the module that once had a name."""
+        """Take the edit back. `original` returns the module that had a given name before the edit."""
 
     @classmethod
     @abstractmethod

@@ -185,7 +185,7 @@ def training_shapes(model: nn.Module, examples: list[Example]) -> list[list[torc
 
 
 def relative_error(got: Tensor, wanted: Tensor) -> float:
-    """Piece by piece, since a language model's logits take gigabytes in float64."""
+    """The error is computed in pieces, since a language model's logits take gigabytes in float64."""
     errors = sizes = 0.0
     for pair in zip(*(tensor.cpu().to_dense().flatten().split(2**20) for tensor in (got, wanted))):
         ours, theirs = (piece.to(torch.complex128 if piece.is_complex() else torch.float64) for piece in pair)

@@ -84,7 +84,7 @@ def scaled_size(size: Sequence[int], before: Size, after: Size, multiple: int) -
 
 
 def scaled_image(images: Tensor, size: Sequence[int]) -> Tensor:
-    """With no antialiasing, which is slower and measured less accurate."""
+    """Resize with no antialiasing, which would be slower and has measured less accurate."""
     if images.is_floating_point():
         return resize(images, size)
     return resize(images.float(), size).round().to(images.dtype)

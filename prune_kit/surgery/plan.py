@@ -30,7 +30,7 @@ NOTE, BUFFERS = "_prune_kit_edits", "_prune_kit_buffers"
 
 @dataclass(frozen=True)
 class Plan:
-    """Shrinking, loading, weight averages and optimizer state all replay the same one.
+    """An immutable list of edits. Shrinking, loading, EMAs and optimizer state all replay the same one.
 
     `groups[module]` is a conv's new number of groups, which follows from its weight's slice.
     """
@@ -108,7 +108,7 @@ class Plan:
         )
 
     def outside(self, modules: Collection[str]) -> Plan:
-        """Without the edits inside these modules."""
+        """The plan without the edits inside these modules."""
         return self.renamed(lambda name: None if is_within(name, modules) else name)
 
     def state_dict(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def is_record(key: str) -> bool:
 
 
 def encoded(edits: list[dict[str, Any]]) -> Tensor:
-    """As bytes, which survive a cast to any float type."""
+    """The edits as bytes, which survive a cast to any float type."""
     return torch.tensor(list(json.dumps(marked(edits), sort_keys=True).encode()), dtype=torch.uint8, device="cpu")
 
 

@@ -50,7 +50,7 @@ def wrapper_of(module: nn.Module, kind: type[Kind]) -> Kind | None:
 
 
 def wrap(module: nn.Module, wrapper: Wrapper) -> None:
-    """This replaces any wrapper of the same kind."""
+    """Wrap the module's forward, in place of any earlier wrapper of the same kind."""
     unwrap(module, type(wrapper))
     own = vars(module)
     if WRAPPERS not in own:

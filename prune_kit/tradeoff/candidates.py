@@ -15,9 +15,9 @@ from prune_kit.model.copying import plain_copy
 from prune_kit.model.example import Example
 from prune_kit.model.naming import named_tensors
 from prune_kit.options import Options
+from prune_kit.planning.choice_costs import TimedCosts
 from prune_kit.planning.choices import Choice, Counts, Dimensions
 from prune_kit.planning.planner import Planner
-from prune_kit.planning.prices import TimedPrices
 from prune_kit.storage.pretrained.saving import take_over_saving
 
 
@@ -32,16 +32,16 @@ class Candidates:
     def __init__(self, model: nn.Module, example: Example, calibration: Iterable[Any], options: Options) -> None:
         engine = Engine(plain_copy(model), example, options)
         self._dimensions = dimensions = Dimensions(engine.analysis, options, engine.analysis.limits(options.limits))
-        self._repair, self._prices = (
+        self._repair, self._costs = (
             engine.repair(engine.batches(calibration)),
-            TimedPrices(dimensions, Counts(dimensions)),
+            TimedCosts(dimensions, Counts(dimensions)),
         )
         inputs = engine.scoring_inputs(engine.score(), self._repair.batches)
-        self._planner = Planner(dimensions, self._prices, self._repair, engine.criterion(True), inputs)
+        self._planner = Planner(dimensions, self._costs, self._repair, engine.criterion(True), inputs)
         self.dense, self.batches, self.judge = engine.model, self._repair.batches, Judge(self._repair.batches)
 
     def furthest(self) -> float:
-        return 1 / self._prices.share(self._dimensions.smallest())
+        return 1 / self._costs.fraction(self._dimensions.smallest())
 
     def pruned(self, speedup: float) -> tuple[nn.Module, float, str]:
         """The model, its measured speed-up, and what was cut."""
@@ -72,4 +72,4 @@ class Candidates:
             dimensions.check_shrink(choice, model)
         dimensions.shrinking(choice).apply(model)
         take_over_saving(model)
-        return model, 1 / self._prices.share(choice), ", ".join(parts)
+        return model, 1 / self._costs.fraction(choice), ", ".join(parts)

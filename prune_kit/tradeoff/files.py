@@ -53,7 +53,7 @@ def stand_in(runtime: Runtime) -> Runtime:
 
 
 class _Folder:
-    """A temporary one, which lasts for as long as a file in it is wanted."""
+    """A temporary folder that lasts as long as a file in it is referenced."""
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="prune_kit-"))
@@ -77,7 +77,7 @@ class Kept:
 
 @dataclass(frozen=True)
 class Timed:
-    """`speedup` is over the dense float file."""
+    """A file and its measured `speedup` over the dense float file."""
 
     file: ModelFile
     kept: Kept
@@ -134,7 +134,7 @@ class Files:
         return Kept(exported, folder, partial(_served, self._backend, file))
 
     def drift(self, file: ModelFile) -> Drift | None:
-        """From the dense model, on the held-out samples."""
+        """How far the file's outputs lie from the dense model's, on the held-out samples."""
         with self._backend.running():
             return self._drift(self._backend.session(file).run, file)
 

@@ -158,7 +158,7 @@ class _Search:
         warnings.warn(text, stacklevel=1)
 
     def say_how_sure(self) -> None:
-        """For the label-free metric, which rests on the held-out samples."""
+        """Add a note if the held-out samples are too few for the label-free metric to support the verdict."""
         found, measures = self.found, self._measures
         if measure := measures.get(found.best.model) or next(iter(measures.values()), None):
             found.samples = measure.samples

@@ -14,7 +14,7 @@ from prune_kit.training.optimizers import forget_autograd_shapes, sliced_state
 
 
 def edit_live_model(model: nn.Module, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
-    """The optimizers' state follows the tensors."""
+    """Apply the plan to the model, and slice the optimizers' state along with its tensors."""
     tensors = named_tensors(model)
     states = [(optimizer, sliced_state(optimizer, tensors, plan)) for optimizer in optimizers]
     plan.apply(model)

@@ -10,7 +10,7 @@ from prune_kit.planning.costs import mac_cost
 from prune_kit.surgery.slicing import slicing
 
 
-def test_the_dense_graph_prices_and_slices_a_model_with_a_smaller_input_and_a_module_less():
+def test_the_dense_graph_counts_and_slices_a_model_with_a_smaller_input_and_a_module_less():
     model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 3, padding=1, groups=16), nn.Conv2d(16, 2, 1))
     graph = analyse(model, Example.of(torch.randn(1, 3, 8, 8)), ()).graph
     model[1] = nn.Identity()

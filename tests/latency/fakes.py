@@ -11,16 +11,16 @@ from torch.nn.modules.conv import _ConvNd
 class FakeDevice:
     """Pads widths to whole tiles, pays for MACs and for bytes, and takes no less than the host's `floor`."""
 
-    def __init__(self, tile=1, floor=0.0, fixed=0.0, noise=0.0, depthwise_price=8.0, seed=0):
+    def __init__(self, tile=1, floor=0.0, fixed=0.0, noise=0.0, depthwise_cost=8.0, seed=0):
         self.tile, self.floor, self.fixed, self.noise = tile, floor, fixed, noise
-        self.depthwise_price, self.random, self.calls = depthwise_price, random.Random(seed), 0
+        self.depthwise_cost, self.random, self.calls = depthwise_cost, random.Random(seed), 0
 
     def padded(self, width):
         return math.ceil(width / self.tile) * self.tile
 
     def layer(self, weight, groups, output):
         pixels, taps = output.numel() // weight.shape[0], math.prod(weight.shape[2:])
-        inputs = self.padded(weight.shape[1]) if groups == 1 else self.depthwise_price * weight.shape[1]
+        inputs = self.padded(weight.shape[1]) if groups == 1 else self.depthwise_cost * weight.shape[1]
         return 1e-9 * pixels * self.padded(weight.shape[0]) * (taps * inputs + 40)
 
     def exact(self, model, *args, **kwargs):

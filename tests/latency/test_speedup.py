@@ -118,7 +118,7 @@ def test_each_op_is_measured_once_and_cached(device, monkeypatch, cache_folder):
     (path,) = cache_folder.iterdir()
     assert json.loads(path.read_text())["setting"]["torch"] == torch.__version__
     monkeypatch.setattr(probes, "op_seconds", lambda *_: pytest.fail("measured again"))
-    np.testing.assert_array_equal(probes.time_ops(variants, workload, widths[:3]).prices, first.prices)
+    np.testing.assert_array_equal(probes.time_ops(variants, workload, widths[:3]).costs, first.costs)
 
 
 @pytest.mark.parametrize("damage", ["", '{"seconds": {"a": 1.', "[]", '{"seconds": {"a": -1.0}}'])

@@ -1,4 +1,4 @@
-"""The share of the dense cost that a choice leaves, counted or timed, and the widths that bring it to a budget."""
+"""The fraction of the dense cost that a choice leaves, counted or timed, and the widths that bring it to a budget."""
 
 from __future__ import annotations
 
@@ -15,46 +15,46 @@ from prune_kit.planning.widths import ROUNDING
 from prune_kit.runtimes.runtime import Runtime
 
 
-class Prices(Protocol):
+class ChoiceCosts(Protocol):
     is_slow: bool
-    """Whether each share takes a compile or an export."""
+    """Whether each fraction takes a compile or an export."""
 
-    def share(self, choice: Choice, near: float | None = None) -> float:
-        """Worth more care if it comes out `near` that share."""
+    def fraction(self, choice: Choice, near: float | None = None) -> float:
+        """The fraction of the dense cost that is left. A result close to `near` is timed more precisely."""
         ...
 
-    def rough_share(self, choice: Choice) -> float:
-        """Good enough to rank by, and never slow."""
+    def rough_fraction(self, choice: Choice) -> float:
+        """An estimate of `fraction` that is good enough for ranking, and needs no compile or export."""
         ...
 
     def narrowed(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
-        """`choice` with the widths that leave the share `budget`, or None if no widths do."""
+        """`choice` with the widths that leave the fraction `budget`, or None if no widths do."""
         ...
 
-    def hoped_for(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
+    def guess_narrowed(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
         """Where `narrowed` is slow, a quick guess at it that errs on the wide side."""
         ...
 
     def check_reach(self, budget: float) -> None: ...
 
 
-class CountedPrices:
+class CountedCosts:
     is_slow = False
 
     def __init__(self, dimensions: Dimensions, counts: Counts, name: str) -> None:
         self._dimensions, self._counts, self._name = dimensions, counts, name
         self._dense = max(counts.total(self._name, Choice()), 1)
 
-    def share(self, choice: Choice, near: float | None = None) -> float:
+    def fraction(self, choice: Choice, near: float | None = None) -> float:
         return self._counts.total(self._name, choice) / self._dense / ROUNDING
 
-    def rough_share(self, choice: Choice) -> float:
-        return self.share(choice)
+    def rough_fraction(self, choice: Choice) -> float:
+        return self.fraction(choice)
 
     def narrowed(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
         widths, floor = self._dimensions.widths, self._dimensions.narrowest(choice)
         assert widths is not None
-        if self.share(choice._replace(kept=tuple(floor.tolist()))) > budget:
+        if self.fraction(choice._replace(kept=tuple(floor.tolist()))) > budget:
             return None
         allocator = Allocator(widths.steps, self._counts.costs(choice)[self._name], widths.graph.sizes, floor)
         evenly, amount = self._dimensions.options.scope == "layer", budget * self._dense
@@ -62,30 +62,30 @@ class CountedPrices:
             kept=tuple((allocator.evenly(amount) if evenly else allocator.by_loss(amount, losses, True)).tolist())
         )
 
-    def hoped_for(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
+    def guess_narrowed(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
         return None
 
     def check_reach(self, budget: float) -> None:
-        if (lowest := self.share(self._dimensions.smallest())) > budget:
+        if (lowest := self.fraction(self._dimensions.smallest())) > budget:
             options, whole = self._dimensions.options, self._dimensions.protected
             reasons = "".join(f"\n  {entry.name}: {entry.reason}" for entry in whole[:5])
             raise options.unreachable(lowest, f"That is with dimensions={list(options.dimensions)}.{reasons}")
 
 
-class TimedPrices:
+class TimedCosts:
     def __init__(self, dimensions: Dimensions, counts: Counts) -> None:
         analysis, widths = dimensions.analysis, dimensions.widths
-        self._dimensions, self._macs = dimensions, CountedPrices(dimensions, counts, "keep_macs")
+        self._dimensions, self._macs = dimensions, CountedCosts(dimensions, counts, "keep_macs")
         self._timer = Timer(
             analysis.model, analysis.example, widths.graph if widths else None, dimensions.options.runtime
         )
         self._timed: dict[Choice, tuple[float, bool]] = {Choice(): (1.0, True)}  # and whether that was precise
         self.is_slow = Runtime.of(dimensions.options.runtime).kind.builds_slowly
 
-    def rough_share(self, choice: Choice) -> float:
-        return self._macs.share(choice) if self.is_slow else self.share(choice)
+    def rough_fraction(self, choice: Choice) -> float:
+        return self._macs.fraction(choice) if self.is_slow else self.fraction(choice)
 
-    def share(self, choice: Choice, near: float | None = None) -> float:
+    def fraction(self, choice: Choice, near: float | None = None) -> float:
         def is_near(speedup: float) -> bool:
             return near is not None and 0.97 < speedup * near < 1.1
 
@@ -101,7 +101,7 @@ class TimedPrices:
     def narrowed(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
         dimensions, widths = self._dimensions, self._dimensions.widths
         assert widths is not None
-        start, plan = Trial(widths.graph.sizes, 1 / self.share(choice)), dimensions.structure(choice)
+        start, plan = Trial(widths.graph.sizes, 1 / self.fraction(choice)), dimensions.structure(choice)
         with self._timer.running():
             search = WidthSearch(
                 self._timer, widths.graph, widths.steps, 1 / budget, plan, start, dimensions.narrowest(choice)
@@ -112,11 +112,11 @@ class TimedPrices:
         self._timed[choice := choice._replace(kept=tuple(kept.tolist()))] = speedup, True
         return choice
 
-    def hoped_for(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
-        """As if time fell in step with MACs, which it seldom does."""
-        return self._macs.narrowed(choice, self._macs.share(choice) * budget / self.share(choice), losses)
+    def guess_narrowed(self, choice: Choice, budget: float, losses: np.ndarray) -> Choice | None:
+        """Assume that time falls in proportion to MACs. It usually falls less, so these widths are too wide."""
+        return self._macs.narrowed(choice, self._macs.fraction(choice) * budget / self.fraction(choice), losses)
 
     def check_reach(self, budget: float) -> None:
-        if (lowest := self.share(self._dimensions.smallest(), budget)) > budget:
+        if (lowest := self.fraction(self._dimensions.smallest(), budget)) > budget:
             options = replace(self._dimensions.options, speedup=round(1 / budget, 6))
             raise too_slow(options, len(self._dimensions.protected), 1 / lowest, self._timer.dense_seconds)
