@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +15,43 @@ from prune_kit.model.checks import check_model
 from prune_kit.model.copying import plain_copy
 from prune_kit.model.example import Example
 from prune_kit.options import Options
+from prune_kit.options.signatures import TargetAndCutOptions, shows_options
 from prune_kit.planning.mixed import uncalibrated
 from prune_kit.training.optimizers import Attachment
 
 
+@shows_options(TargetAndCutOptions)
 class Pruner:
-    """Holds the masks of one model, and leaves no hook or extra tensor on it. docs/options.md lists the options.
+    """Prunes a live model step by step, inside your own training loop.
 
-    Building it checks the options and the target's reach, rehearses the shrink, and changes nothing.
+    It holds the masks, and leaves no hook or extra tensor on the model. Building it checks the options and the
+    target's reach, rehearses the shrink, and changes nothing.
+
+    Args:
+        model: The model to prune in place.
+        example_inputs: One input of the forward: a tensor, a tuple of arguments or a dict. It is needed for
+            channels and for `keep_macs`.
+        example_kwargs: Further keyword arguments of the forward.
+        **options: The shared options, which docs/options.md describes.
+
+    Raises:
+        ValueError: If an option is invalid, or the target is out of reach.
+        TypeError: If an option is unknown, or has the wrong type.
+
+    Example:
+        >>> import prune_kit, torch
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 4)).eval()
+        >>> inputs, optimizer = torch.randn(16, 8), torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> pruner = prune_kit.Pruner(model, inputs, keep_macs=0.5)
+        >>> attachment = pruner.attach(optimizer)
+        >>> for progress in (0.5, 1.0):
+        ...     pruner.step(progress)
+        ...     optimizer.zero_grad()
+        ...     model(inputs).square().mean().backward()
+        ...     optimizer.step()
+        >>> pruner.shrink()[0].out_features
+        32
     """
 
     def __init__(
@@ -31,13 +60,14 @@ class Pruner:
         example_inputs: Any = None,
         *,
         example_kwargs: Mapping[str, Any] | None = None,
-        **options: Any,
+        **options: Unpack[TargetAndCutOptions],
     ) -> None:
         self._engine = Engine(model, Example.for_model(model, example_inputs, example_kwargs), Options.parse(options))
         self._engine.time_ahead()
 
     @property
     def progress(self) -> float:
+        """How far the model is on the way to its target, from 0 to 1."""
         return self._engine.progress
 
     @property
@@ -51,37 +81,73 @@ class Pruner:
         return {entry["name"]: entry["reason"] for entry in self._engine.strategy.details()["protected"]}
 
     def summary(self) -> dict[str, Any]:
-        """Costs, groups, layers and what is protected, as plain values fit for JSON."""
+        """Describe the cut so far.
+
+        Returns:
+            Costs, groups, layers, drift and what is protected, as plain values fit for JSON.
+        """
         return self._engine.summary()
 
     def step(self, progress: float, *, calibration: Iterable[Any] | None = None) -> None:
-        """Score the weights, and zero in place as many as take the model `progress` (0 to 1) of the way to its target.
+        """Score the weights, and zero the lowest in place. Masks only grow. After an error, nothing has changed.
 
-        Masks only grow. With `calibration`, an iterable of input batches, the weights that stay are refitted.
+        Args:
+            progress: How far to go towards the target, from 0 to 1.
+            calibration: Input batches or a DataLoader. With it, the weights that stay are refitted.
+
+        Raises:
+            ValueError: If `progress` is out of range, or the criterion or a dimension lacks the data that it needs.
         """
         self._engine.step(progress, calibration=calibration)
 
     def attach(self, optimizer: Optimizer) -> Attachment:
-        """Zero the pruned weights again after each of the optimizer's steps, until `.remove()` on the result."""
+        """Zero the pruned weights again after each step of an optimizer.
+
+        Args:
+            optimizer: One that updates the model. Attach each of them.
+
+        Returns:
+            A handle whose `remove()` ends this.
+        """
         return self._engine.attach(optimizer)
 
     def mask_gradients(self) -> None:
         """Zero the pruned weights' gradients, which would otherwise use up the norm that clipping allows.
 
-        A filter of zeros before a norm gets one that is hundreds of times the rest. A pruned channel passes none on.
+        Call it before clipping: the gradient of a zeroed filter before a norm can be hundreds of times the others.
+        Pruned channels need no such call.
         """
         self._engine.mask_gradients()
 
     def penalty(self) -> Tensor:
-        """A group-lasso term to scale and add to the loss. It traces with `fullgraph=True`."""
+        """Compute the group-lasso term. It traces with `fullgraph=True`.
+
+        Returns:
+            A scalar to scale and add to the loss.
+
+        Raises:
+            ValueError: If the model is sharded.
+        """
         return self._engine.penalty()
 
     def shrink(self) -> Any:
-        """A smaller copy of the model, checked against the masked one. Granularities but "channel" keep the shapes."""
+        """Remove what is masked from a copy of the model.
+
+        Returns:
+            The smaller copy. At any granularity but "channel", it keeps its shapes and has zeros.
+
+        Raises:
+            RuntimeError: If the copy would compute something other than the masked model does.
+        """
         return self._engine.shrink()
 
     def shrink_in_place(self) -> None:
-        """Shrink the live model, and the state of the attached optimizers with it, so that training goes on faster."""
+        """Shrink the live model, and the attached optimizers' state with it, so that training goes on faster.
+
+        Raises:
+            RuntimeError: If the progress is below 1, or the result would differ from the masked model.
+            ValueError: If the model is sharded.
+        """
         self._engine.shrink_in_place()
 
     def snapshot(self) -> None:
@@ -89,15 +155,30 @@ class Pruner:
         self._engine.snapshot()
 
     def rewind(self) -> None:
-        """Put the weights that are still kept back to their values at `snapshot`, as for a lottery ticket."""
+        """Put the weights that are still kept back to their values at `snapshot`, as for a lottery ticket.
+
+        Raises:
+            RuntimeError: If there is no snapshot.
+        """
         self._engine.rewind()
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values only, so that it loads with `weights_only=True`."""
+        """Collect the masks and the progress, for a checkpoint.
+
+        Returns:
+            Tensors and plain values only, so that they load with `weights_only=True`.
+        """
         return self._engine.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the masks and apply them. A model that had shrunk in place does so again; load its weights next."""
+        """Restore the masks and apply them. A model that had shrunk in place does so again; load its weights next.
+
+        Args:
+            state: What `state_dict` returned, in this release or an earlier one.
+
+        Raises:
+            ValueError: If the state is for another model, or for options that this pruner can't go on from.
+        """
         self._engine.load_state_dict(state)
 
 

@@ -71,6 +71,21 @@ class PruningCallback(Callback):
         distill: Weight of a loss term that follows the model as it was before the first event.
         rewind_epoch: After each event, put the kept weights back to what they were at the start of this epoch.
         verbose: Print a before/after table at the end.
+
+    Raises:
+        ValueError: If an option is invalid. A target that is out of reach is refused on the first training batch.
+        TypeError: If an option has the wrong type.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from prune_kit.callbacks import PruningCallback
+        >>> from prune_kit.recipes import Digits, ImageClassifier
+        >>> module = ImageClassifier(arch="shufflenet_v2_x0_5", num_classes=10, image_shape=(1, 8, 8))
+        >>> pruning = PruningCallback(sparsity=0.5, granularity="weight", end_step=1, verbose=False)
+        >>> trainer = Trainer(max_steps=2, callbacks=[pruning], enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(module, Digits())
+        >>> pruning.on_target
+        True
     """
 
     def __init__(
@@ -161,7 +176,11 @@ class PruningCallback(Callback):
         return {} if self._run is None else self._run.engine.filter_sums
 
     def penalty(self) -> Tensor:
-        """The group-sparsity term, to scale and add to a loss yourself. It traces with `fullgraph=True`."""
+        """Compute the group-lasso term. It traces with `fullgraph=True`.
+
+        Returns:
+            A scalar to scale and add to a loss yourself. It is zero before the first training batch.
+        """
         return torch.zeros(()) if self._run is None else self._run.engine.penalty()
 
     @property

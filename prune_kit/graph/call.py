@@ -19,7 +19,23 @@ RULES: dict[str, Rule] = {}
 
 
 def register_rule(*ops: Callable[..., Any] | str) -> Callable[[Rule], Rule]:
-    """Decorate a function that says how channels pass through `ops`: torch functions, `torch.ops` entries or names."""
+    """Teach the tracer how channels pass through an op that it doesn't know. docs/graph.md lists what a rule can do.
+
+    Args:
+        *ops: Torch functions, `torch.ops` entries or their names.
+
+    Returns:
+        A decorator for the rule, which is a function that takes each call of those ops.
+
+    Example:
+        >>> import prune_kit, torch
+        >>> @torch.library.custom_op("example::cube", mutates_args=())
+        ... def cube(values: torch.Tensor) -> torch.Tensor:
+        ...     return values**3
+        >>> @prune_kit.register_rule(cube)
+        ... def keeps_its_channels(call):
+        ...     call.emit(call.channels(call.inputs[0]))
+    """
 
     def register(rule: Rule) -> Rule:
         RULES.update({op if isinstance(op, str) else op_name(op): rule for op in ops})

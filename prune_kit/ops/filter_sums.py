@@ -18,7 +18,18 @@ _cached_plan = functools.lru_cache(maxsize=32)(plan_filter_l1)
 
 
 class FilterSums(Sequence[Tensor]):
-    """One [K, C] view of `flat` for each weight. A view costs microseconds, so each is made when asked for."""
+    """One [K, C] view of `flat` for each weight. A view costs microseconds, so each is made when asked for.
+
+    Args:
+        flat: All the sums, one weight after another.
+        shapes: The shape of each weight.
+
+    Example:
+        >>> import prune_kit, torch
+        >>> sums = prune_kit.filter_l1([torch.ones(4, 2, 3, 3), torch.ones(8, 4, 1, 1)])
+        >>> sums[1].shape, sums.flat.shape
+        (torch.Size([8, 4]), torch.Size([40]))
+    """
 
     def __init__(self, flat: Tensor, shapes: Sequence[Sequence[int]]) -> None:
         self.flat = flat
@@ -45,10 +56,25 @@ class FilterSums(Sequence[Tensor]):
 
 
 def filter_l1(weights: Iterable[Tensor], *, signed: bool = False) -> FilterSums:
-    """Sum |w| (or w, if `signed`) over R×S for each [K, C, R, S] weight, in one kernel launch on an NVIDIA GPU.
+    """Sum |w| over R×S for each (K, C) pair of each weight, in one kernel launch on an NVIDIA GPU.
 
-    Returns a sequence of [K, C] tensors, which are views of its `.flat`. Sums are float32, or float64 if any weight
-    is. The result is differentiable, and the call traces with `fullgraph=True`.
+    The result is differentiable, and the call traces with `fullgraph=True`.
+
+    Args:
+        weights: Float tensors of the shape [K, C, R, S], on one device.
+        signed: Sum w instead of |w|.
+
+    Returns:
+        A sequence of [K, C] tensors, which are views of its `.flat`. Sums are float32, or float64 if any weight is.
+
+    Raises:
+        ValueError: If a weight has another rank, or is on another device.
+        TypeError: If `weights` is a single tensor, or a weight's dtype is not supported.
+
+    Example:
+        >>> import prune_kit, torch
+        >>> prune_kit.filter_l1([-torch.ones(1, 2, 3, 3)])[0]
+        tensor([[9., 9.]])
     """
     if isinstance(weights, Tensor):
         raise TypeError("filter_l1 takes a list of weights: for a single one, call filter_l1([weight])")

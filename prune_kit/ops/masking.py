@@ -17,6 +17,20 @@ def apply_masks_(tensors: Sequence[Tensor], masks: Sequence[Tensor]) -> None:
     """Store 0 in each tensor where its mask is False, in one kernel launch on an NVIDIA GPU.
 
     A mask is bool, has its tensor's rank and broadcasts to it. A tensor may appear more than once.
+
+    Args:
+        tensors: The tensors to change in place.
+        masks: A mask for each tensor, True where a value stays.
+
+    Raises:
+        ValueError: If a mask doesn't fit its tensor.
+
+    Example:
+        >>> import prune_kit.ops, torch
+        >>> weight = torch.ones(2)
+        >>> prune_kit.ops.apply_masks_([weight], [torch.tensor([True, False])])
+        >>> weight
+        tensor([1., 0.])
     """
     if tensors or masks:
         _op(list(tensors), list(masks))
@@ -26,6 +40,20 @@ class MaskApplier:
     """`apply_masks_` on the same tensors again and again, at a fraction of the host's time.
 
     The masks' contents may change in place between calls. A tensor may get new storage, as after `model.to()`.
+
+    Args:
+        tensors: The tensors to change in place.
+        masks: A mask for each tensor, True where a value stays.
+
+    Raises:
+        ValueError: If a mask doesn't fit its tensor.
+
+    Example:
+        >>> import prune_kit.ops, torch
+        >>> weight = torch.ones(2)
+        >>> prune_kit.ops.MaskApplier([weight], [torch.tensor([True, False])])()
+        >>> weight
+        tensor([1., 0.])
     """
 
     def __init__(self, tensors: Sequence[Tensor], masks: Sequence[Tensor]) -> None:

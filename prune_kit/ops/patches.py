@@ -45,6 +45,25 @@ def im2col(
     """The patches of an [N, C, H, W] input in any layout, as [N, C×R×S, L]: the values of `F.unfold`.
 
     A group's rows are consecutive, so `.unflatten(1, (groups, -1))` parts them.
+
+    Args:
+        input: The images or feature maps.
+        kernel_size: R and S, or one number for both.
+        stride: As for a convolution.
+        padding: As for a convolution, with zeros.
+        dilation: As for a convolution.
+        groups: The convolution's number of groups, which must divide C.
+
+    Returns:
+        One column for each of the L positions of the kernel.
+
+    Raises:
+        ValueError: If the settings don't fit the input's shape.
+
+    Example:
+        >>> import prune_kit.ops, torch
+        >>> prune_kit.ops.im2col(torch.ones(1, 2, 4, 4), 3).shape
+        torch.Size([1, 18, 4])
     """
     pairs = [[value] * 2 if isinstance(value, int) else value for value in (kernel_size, stride, padding, dilation)]
     return torch.ops.prune_kit.im2col.default(input, *pairs, groups)

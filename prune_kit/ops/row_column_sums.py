@@ -17,6 +17,21 @@ def row_column_sums(flat: Tensor, shapes: Sequence[tuple[int, int, int]]) -> Ten
     """For each (K, C, groups) in turn: K row sums, then groups×C column sums, each over its own group's rows.
 
     One deterministic launch for float32 on an NVIDIA GPU, unless a gradient is needed.
+
+    Args:
+        flat: The [K, C] matrices one after another, such as `filter_l1(weights).flat`.
+        shapes: K, C and the number of groups of each matrix.
+
+    Returns:
+        All the sums in one vector.
+
+    Raises:
+        ValueError: If `flat` has another length than `shapes` describe.
+
+    Example:
+        >>> import prune_kit.ops, torch
+        >>> prune_kit.ops.row_column_sums(torch.ones(6), [(2, 3, 1)])
+        tensor([3., 3., 2., 2., 2.])
     """
     launches, inputs, outputs = plan_row_column_sums(tuple(map(tuple, shapes)))
     if flat.shape != (inputs,):

@@ -78,6 +78,14 @@ class ImageClassifier(Scored):
         label_smoothing: Label smoothing of the training loss.
         compile: Run the training step under torch.compile.
         channels_last: Keep weights and images in channels_last layout.
+
+    Raises:
+        ValueError: If `arch` is unknown, or a number is out of range.
+
+    Example:
+        >>> from prune_kit.recipes import ImageClassifier
+        >>> ImageClassifier(arch="resnet18", num_classes=10, image_shape=(3, 32, 32)).network.fc.out_features
+        10
     """
 
     def __init__(

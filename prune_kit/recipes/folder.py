@@ -37,6 +37,15 @@ class ImageFolder(ImageData):
         classes: The class names, by number, or [] for no labels. By default the model's, or the sorted folder names.
         preprocessing: The hub model or torchvision weights to prepare the images for, or none to only scale them from
             0 to 1. The command takes the model's, and otherwise it is ImageNet's.
+
+    Raises:
+        FileNotFoundError: If `root` is missing, or has no class folders and `classes` is not [].
+        ValueError: If a size or `val_fraction` is out of range.
+
+    Example:
+        >>> from prune_kit.recipes import ImageFolder
+        >>> ImageFolder(root="images", image_size=64).classes  # of images/blue/ and images/red/
+        ['blue', 'red']
     """
 
     def __init__(

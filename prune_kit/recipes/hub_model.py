@@ -23,6 +23,15 @@ class HubModel(LightningModule):
     Args:
         arch: A Hugging Face model, by its hub name or its folder.
         image_shape: Channels, height and width. The command takes it from the data; otherwise the model's own.
+
+    Raises:
+        FileNotFoundError: If `arch` names no model.
+        ValueError: If the model can't be loaded.
+
+    Example:
+        >>> from prune_kit.recipes import HubModel
+        >>> HubModel(arch="my-bert").takes_text  # a folder from save_pretrained
+        True
     """
 
     def __init__(self, *, arch: str, image_shape: tuple[int, int, int] | None = None) -> None:

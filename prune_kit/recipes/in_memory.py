@@ -105,6 +105,14 @@ class Digits(InMemory):
         batch_size: Images a batch.
         image_size: Side to resize the images to.
         val_fraction: Fraction of the training set that is held out for validation.
+
+    Raises:
+        ValueError: If a size or `val_fraction` is out of range.
+
+    Example:
+        >>> from prune_kit.recipes import Digits
+        >>> Digits(image_size=16).image_shape
+        (1, 16, 16)
     """
 
     num_classes = 10
@@ -133,6 +141,14 @@ class FashionMNIST(InMemory):
         batch_size: Images a batch.
         image_size: Side to resize the images to.
         val_fraction: Fraction of the training set that is held out for validation.
+
+    Raises:
+        ValueError: If a size or `val_fraction` is out of range.
+
+    Example:
+        >>> from prune_kit.recipes import FashionMNIST
+        >>> FashionMNIST(root="data").image_shape
+        (1, 28, 28)
     """
 
     num_classes = 10
@@ -192,6 +208,14 @@ class CIFAR10(InMemory):
         batch_size: Images a batch.
         image_size: Side to resize the images to.
         val_fraction: Fraction of the training set that is held out for validation.
+
+    Raises:
+        ValueError: If a size or `val_fraction` is out of range.
+
+    Example:
+        >>> from prune_kit.recipes import CIFAR10
+        >>> CIFAR10(root="data").image_shape
+        (3, 32, 32)
     """
 
     num_classes = 10
@@ -228,7 +252,23 @@ class CIFAR10(InMemory):
 
 
 class CIFAR100(CIFAR10):
-    """CIFAR-100, with the options of CIFAR10."""
+    """CIFAR-100, shifted by up to 4 pixels and flipped.
+
+    Args:
+        root: The folder that torchvision downloads the data set into.
+        download: Fetch the files if they aren't there.
+        batch_size: Images a batch.
+        image_size: Side to resize the images to.
+        val_fraction: Fraction of the training set that is held out for validation.
+
+    Raises:
+        ValueError: If a size or `val_fraction` is out of range.
+
+    Example:
+        >>> from prune_kit.recipes import CIFAR100
+        >>> CIFAR100(root="data").num_classes
+        100
+    """
 
     num_classes = 100
     mean, std = (0.507, 0.487, 0.441), (0.267, 0.256, 0.276)

@@ -53,6 +53,14 @@ class TextFile(LightningDataModule):
         tokenizer: The Hugging Face model whose tokenizer to use. The command takes the model's.
         batch_size: Lines a batch.
         max_length: Tokens to keep of a line, if the model takes that many.
+
+    Raises:
+        ValueError: If there is no tokenizer, or a size is below 1.
+
+    Example:
+        >>> from prune_kit.recipes import TextFile
+        >>> len(TextFile(path="lines.txt", tokenizer="my-bert").lines)
+        3
     """
 
     def __init__(self, *, path: str, tokenizer: str | None = None, batch_size: int = 16, max_length: int = 128) -> None:

@@ -94,9 +94,12 @@ def export(
     task: TaskOption = None,
     example_kwargs: Mapping[str, Any] | None = None,
 ) -> Exported:
-    """Write a .onnx or .pt2 file, and check it against `model` in eval mode. Print the result for its figures.
+    """Write a .onnx or .pt2 file, and check it against the model in eval mode.
 
     Args:
+        model: The model, pruned or not. It is left alone.
+        example_inputs: One input of the forward: a tensor, a tuple of arguments or a dict.
+        path: A name that ends in .onnx or .pt2.
         int8: Quantise the ONNX file, dynamically or statically, whichever measures better.
         calibration: Input batches or a DataLoader, for `int8`.
         dynamic: By default the batch and a text's length are free. True frees every size that the model allows, and
@@ -104,9 +107,22 @@ def export(
         dynamic_batch: False keeps the example's batch size, and without `dynamic`, all its sizes.
         outputs: The names of the outputs to keep, or a dict that also gives each a new name.
         task: What the outputs mean, if the inferred task is wrong.
+        example_kwargs: Further keyword arguments of the forward.
+
+    Returns:
+        The file's `inputs`, `outputs`, size and error, and with `int8` its drift and speed-up. Print it to read them.
 
     Raises:
         ValueError: If the model can't be exported, or the file computes something else. Nothing is written then.
+        OSError: If the file can't be written.
+
+    Example:
+        >>> import prune_kit, torch
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 4)).eval()
+        >>> exported = prune_kit.export(model, torch.randn(2, 8), "model.pt2")
+        >>> torch.export.load(exported.path).module()(torch.randn(5, 8)).shape
+        torch.Size([5, 4])
     """
     check_model(model)
     check_task(task)

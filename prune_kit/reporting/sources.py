@@ -17,9 +17,24 @@ from prune_kit.storage.reading import read
 
 
 def report(source: Any, path: str | os.PathLike[str], *, title: str = "Pruning report") -> None:
-    """Write a self-contained HTML page about a Pruner, a PruningCallback, or a checkpoint that the callback wrote.
+    """Write a self-contained HTML page about a cut. It needs the `plot` extra.
 
-    A list of these, or a dict of them by name, is set side by side.
+    Args:
+        source: A Pruner, a PruningCallback that has run, or a checkpoint that the callback wrote. A list of these, or
+            a dict of them by name, is set side by side.
+        path: A name that ends in .html.
+        title: The page's heading.
+
+    Raises:
+        ValueError: If `path` has another suffix, or there is no run to describe.
+
+    Example:
+        >>> import prune_kit, torch
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 4)).eval()
+        >>> pruner = prune_kit.Pruner(model, torch.randn(2, 8), keep_macs=0.5)
+        >>> pruner.step(1.0)
+        >>> prune_kit.report(pruner, "report.html", title="Half the MACs")
     """
     require("plot", "The HTML report")
     if Path(path).suffix.lower() not in (".html", ".htm"):

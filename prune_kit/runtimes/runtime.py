@@ -43,7 +43,10 @@ class Runtime:
         ValueError: If a setting is unknown, or the runtime can't have it.
 
     Example:
-        `prune(model, images, loader, speedup=2, runtime=Runtime("cuda_graph", dtype="bfloat16", batch_size=32))`
+        >>> import prune_kit
+        >>> gpu = prune_kit.Runtime("cuda_graph", dtype="bfloat16", batch_size=32)  # pass it as `runtime=gpu`
+        >>> gpu.dtype
+        'bfloat16'
     """
 
     name: str | Callable[..., float]

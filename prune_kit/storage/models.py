@@ -46,9 +46,21 @@ def check_format(state: Mapping[str, Any], source: str) -> None:
 
 
 def save(model: nn.Module, path: PathLike) -> None:
-    """Write a model, pruned or not, so that `load` can rebuild it. A failed write leaves any older file in place.
+    """Write a model so that `load` can rebuild it. A failed write leaves any older file in place.
 
-    A name that ends in .safetensors gets that format. `path` may be any URL that fsspec knows.
+    Args:
+        model: The model, pruned or not.
+        path: A file name, or any URL that fsspec knows. A name that ends in .safetensors gets that format.
+
+    Raises:
+        TypeError: If `model` is no module.
+        OSError: If the file can't be written.
+
+    Example:
+        >>> import prune_kit, torch
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 4)).eval()
+        >>> prune_kit.save(model, "model.pt")
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"save takes the model first and then the path; got a {type(model).__name__} first.")
@@ -61,10 +73,29 @@ def write(contents: Mapping[str, Any], path: PathLike) -> None:
 
 
 def load(model: Model, path: PathLike) -> Model:
-    """Turn a freshly built full-size `model` into the pruned one in `path`, and return it.
+    """Cut a freshly built full-size model to the shapes in a file, and fill it with the file's weights.
 
-    `path` is a file from `save`, a Lightning checkpoint, a state_dict or a folder from `save_pretrained`. `model` is
-    the LightningModule or the network inside it. On any error, `model` stays as it was.
+    Args:
+        model: The LightningModule or the network inside it. On any error, it stays as it was.
+        path: A file from `save`, a Lightning checkpoint, a state_dict or a folder from `save_pretrained`.
+
+    Returns:
+        `model` itself, now pruned.
+
+    Raises:
+        ValueError: If the file is damaged, holds another architecture, or has a newer format.
+        FileNotFoundError: If there is no such file.
+
+    Example:
+        >>> import prune_kit, torch
+        >>> from torch import nn
+        >>> def build():
+        ...     return nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 4))
+        >>> pruner = prune_kit.Pruner(build(), torch.randn(2, 8), keep_macs=0.5)
+        >>> pruner.step(1.0)
+        >>> prune_kit.save(pruner.shrink(), "pruned.pt")
+        >>> prune_kit.load(build(), "pruned.pt")[0].out_features
+        32
     """
     if not isinstance(model, nn.Module):
         raise TypeError(

@@ -59,7 +59,17 @@ class Found:
         return self.best.model
 
     def export(self, path: PathLike) -> Exported:
-        """Write the chosen model as a .onnx or .pt2 file. Under ONNX Runtime, that is the very file that was timed."""
+        """Write the chosen model. Under ONNX Runtime, that is the very file that was timed.
+
+        Args:
+            path: A name that ends in .onnx or .pt2.
+
+        Returns:
+            The file's figures, as from `prune_kit.export`.
+
+        Raises:
+            ValueError: If the model can't be exported, or an int8 file is given another suffix than .onnx.
+        """
         kept = self.best.file
         if kept and checked_suffix(path) == ".onnx":
             return kept.copy_to(path)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from itertools import count
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from prune_kit.model.copying import plain_copy, scratch_copy
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.options import TARGETS, Options, check_number
+from prune_kit.options.signatures import CutOptions, shows_options
 from prune_kit.reporting.table import counted_costs
 from prune_kit.runtimes.onnx_runtime import GAIN, OnnxRuntime
 from prune_kit.runtimes.runtime import Runtime
@@ -36,6 +37,7 @@ SMALLEST_GAP = 1.04
 AIMS = 3  # at a given speed-up, where a stand-in times the plan and the file may fall short
 
 
+@shows_options(CutOptions, dimensions="all")
 def search(
     model: nn.Module,
     example_inputs: Any,
@@ -45,15 +47,43 @@ def search(
     max_drop: float | None = None,
     speedups: Sequence[float] | None = None,
     example_kwargs: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: Unpack[CutOptions],
 ) -> Found:
-    """Prune `model` to several measured speeds and evaluate each. `model` is left alone. docs/search.md has the rest.
+    """Prune copies of a model to several measured speeds, evaluate each, and choose the fastest within a drop.
 
-    `evaluate(model)` returns a number, higher being better, and `max_drop` is in its units. By default the metric is
-    the task's, against the dense model on held-out calibration data. The result has `.points`, and `.model`: the
-    fastest within `max_drop`. `.export(path)` writes it.
+    Args:
+        model: The dense model. It is left alone.
+        example_inputs: One input of the forward: a tensor, a tuple of arguments or a dict. Speeds are timed on it.
+        calibration: Input batches or a DataLoader. It needs no labels.
+        evaluate: A function from a model to a number, higher being better. By default the task's metric against the
+            dense model, on held-out calibration data.
+        max_drop: How far that number may fall below the dense model's. With none, the fastest model is chosen.
+        speedups: The speed-ups to try. By default 1.25, 1.5 and 2, or with `max_drop`, a search that starts at 1.5.
+        example_kwargs: Further keyword arguments of the forward.
+        dimensions: What may be cut: "all", or a list out of "channels", "heads", "blocks", "resolution" and
+            "upsampling".
+        **options: The shared options, which docs/options.md describes. Give no target.
+
+    Returns:
+        A result that prints as a table. `.model` is the chosen model, `.export(path)` writes it, and `.points` has
+        every model that was evaluated.
+
+    Raises:
+        ValueError: If an option is invalid, a target is given, or `calibration` is missing.
+        TypeError: If an option is unknown, or has the wrong type.
+
+    Example:
+        >>> import prune_kit, torch
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 4)).eval()
+        >>> inputs = torch.randn(256, 8)
+        >>> def seconds(model, inputs):  # stands in for a timing on your device
+        ...     return 1e-6 * sum(weight.numel() for weight in model.parameters())
+        >>> found = prune_kit.search(model, inputs[:2], [inputs], speedups=[1.5], runtime=seconds, recover=0)
+        >>> found.best.speedup >= 1.5
+        True
     """
-    parsed = _checked(evaluate, max_drop, speedups, options)
+    parsed = _checked(evaluate, max_drop, speedups, dict(options))
     if calibration is None:
         raise ValueError("search needs calibration batches. They need no labels.")
     check_model(model)

@@ -18,9 +18,29 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 def from_pretrained(folder: PathLike, **settings: Any) -> Any:
-    """The pruned model that `save_pretrained` wrote to a local folder, on the CPU and in eval mode.
+    """Open a pruned Hugging Face model from its folder alone. No code in the folder is run.
 
-    `settings` override fields of the config, such as `dtype` or `attn_implementation`. No code in the folder is run.
+    Args:
+        folder: A local folder that the pruned model's `save_pretrained` wrote.
+        **settings: Fields of the config to override, such as `dtype` or `attn_implementation`.
+
+    Returns:
+        The pruned model, on the CPU and in eval mode.
+
+    Raises:
+        FileNotFoundError: If the folder has no config.
+        ValueError: If transformers lacks the model's class. Build the model yourself then, and call `load`.
+        TypeError: If a setting is no field of the config.
+
+    Example:
+        >>> import prune_kit, torch, transformers
+        >>> sizes = {"hidden_size": 8, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1}
+        >>> model = transformers.BertModel(transformers.BertConfig(vocab_size=20, **sizes))
+        >>> pruner = prune_kit.Pruner(model, torch.randint(20, (2, 6)), sparsity=0.5, dimensions=["channels"])
+        >>> pruner.step(1.0)
+        >>> pruner.shrink().save_pretrained("small")
+        >>> prune_kit.from_pretrained("small").encoder.layer[0].intermediate.dense.out_features
+        32
     """
     require("huggingface", "from_pretrained")
     import transformers

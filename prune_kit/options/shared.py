@@ -28,7 +28,30 @@ YAML_2_4 = 2 * 60 + 4  # YAML 1.1 reads an unquoted 2:4 as minutes and seconds
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """docs/options.md describes each. None picks the default for the granularity."""
+    """The shared options, with their defaults. `help()` of each entry point quotes the entries below.
+
+    Args:
+        keep_macs: Target: the fraction of multiply-accumulates to keep. Give exactly one target.
+        keep_params: Target: the fraction of parameters to keep.
+        speedup: Target: a measured speed-up, such as 1.5.
+        sparsity: Target: the fraction of channels, kernels or weights to remove.
+        granularity: What is removed together: "channel", "kernel", "weight" or "2:4". Only channels change shapes.
+        criterion: "l1", "second_order", "l2", "lamp", "taylor", "bn_scale", "fpgm", "random", or a function from a
+            weight to its scores. By default "second_order" with calibration, and "l1" without.
+        scope: Whether each layer loses the same fraction ("layer"), or all compete ("global").
+        ignore: Name globs or types of modules to leave whole.
+        round_to: Keep widths at multiples of this. By default 8, or less where the target needs it.
+        min_channels: The fewest channels that any layer keeps.
+        max_sparsity: The largest fraction that a layer may lose, or a dict of those by glob or type.
+        runtime: Where a speed-up is timed: "eager", "cuda_graph", "compile", "onnxruntime", a function or a `Runtime`.
+        dimensions: What may be cut: "all", or a list out of "channels", "heads", "blocks", "resolution" and
+            "upsampling". The last three need calibration.
+        recover: Steps of label-free distillation after a calibrated cut, or 0 for none. By default `effort` decides.
+        task: What the outputs mean: "classification", "segmentation", "detection", "tokens", "embedding" or
+            "regression". Also a dict of those by output name, or a function `loss(pruned, dense)`. Inferred by default.
+        effort: How much work a calibrated cut may take: "quick", "normal" or "thorough".
+        portable: Make only cuts that a Hugging Face config can describe, so that plain transformers opens the result.
+    """
 
     keep_macs: float | None = None
     keep_params: float | None = None
