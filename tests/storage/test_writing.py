@@ -1,9 +1,11 @@
 """Where files go, in which format, and what happens when the disk fails them."""
 
 import argparse
+import copy
 import enum
 import errno
 import os
+import pickle
 import stat
 from pathlib import Path
 
@@ -13,9 +15,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from prune_kit import load, prune, save
+from prune_kit import from_pretrained, load, prune, save
 from prune_kit.surgery.edits import Resize
 from tests.helpers import small_cnn
+from tests.tasks.models import bert, sentences
 
 X = torch.linspace(-1, 1, 192).view(1, 3, 8, 8)
 each_format = pytest.mark.parametrize("name", ["small.pt", "small.safetensors"])
@@ -113,3 +116,16 @@ def test_objects_among_a_checkpoints_hyperparameters_are_skipped_and_never_run(s
     torch.save(small, "whole.pt")
     with pytest.raises(ValueError, match=r"holds a Python object .*Save the model's state_dict"):
         load(small_cnn(16), "whole.pt")
+
+
+@pytest.mark.filterwarnings("ignore:The cut had no")
+def test_the_pickle_of_a_thinner_hugging_face_model_names_no_prune_kit(tmp_path):
+    batch = sentences()
+    small = prune(bert("BertForSequenceClassification").eval(), batch, sparsity=0.5, round_to=1)
+    pickled = pickle.dumps(small)
+    assert b"prune_kit" not in pickled
+    pickle.loads(pickled).save_pretrained(tmp_path / "plain")
+    copy.deepcopy(small).save_pretrained(tmp_path / "copied")
+    loaded = load(bert("BertForSequenceClassification"), tmp_path / "plain")
+    for model in (loaded, from_pretrained(tmp_path / "copied")):
+        torch.testing.assert_close(model.eval()(**batch).logits, small(**batch).logits)

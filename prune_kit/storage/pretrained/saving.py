@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -16,7 +17,7 @@ from prune_kit.storage.paths import PathLike
 from prune_kit.storage.pretrained.rebuilding import Changes, changed_config, difference, skeleton
 from prune_kit.storage.pretrained.record import PORTABLE, refuse_plain_loading, write_record
 from prune_kit.storage.state import saved_state
-from prune_kit.surgery.edits import CONFIG_CHANGES
+from prune_kit.surgery.edits import CONFIG_CHANGES, SetAttribute
 from prune_kit.surgery.plan import module_edits
 from prune_kit.surgery.renumbering import removed_in, without_gaps
 from prune_kit.surgery.tensors import dense_shapes
@@ -27,7 +28,25 @@ def take_over_saving(model: nn.Module) -> None:
     for inner in pretrained_models(model).values():
         shapes = {name: tuple(tensor.shape) for name, tensor in named_tensors(inner).items()}
         if shapes != dense_shapes(inner) or module_edits(inner).edits:
-            vars(inner)["save_pretrained"] = partial(save_pretrained, inner)
+            vars(inner)["save_pretrained"] = _Method(inner)
+
+
+class _Method:
+    """`save_pretrained`, bound to one model."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return save_pretrained(self.model, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Method:
+        return _Method(copy.deepcopy(self.model, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The pickle of a model that has only lost channels and heads opens without prune_kit."""
+        is_plain = all(isinstance(edit, SetAttribute) for edit in module_edits(self.model).edits)
+        return partial, (type(self.model).save_pretrained if is_plain else save_pretrained, self.model)
 
 
 def save_pretrained(model: Any, save_directory: PathLike, *args: Any, **kwargs: Any) -> Any:
