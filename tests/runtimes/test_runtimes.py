@@ -156,10 +156,10 @@ class Breaking(nn.Module):
         return self.second(values)
 
 
+@torch._dynamo.config.patch(recompile_limit=2)  # monkeypatch would delete the setting as it ends
 def test_timing_under_compile_leaves_the_users_compile_as_it_was(monkeypatch):
     graphs, x = [], torch.randn(2, 4)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda one, _: graphs.append(one) or one))
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
 
     def users_graphs():
         graphs.clear()
