@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -19,6 +20,7 @@ from prune_kit.model.contents import Contents
 from prune_kit.model.nested import instances_in
 
 Model = TypeVar("Model", bound=nn.Module)
+LARGE_MODEL_BYTES = 2**27
 _POINTERS = (weakref.ref, BuiltinMethodType, MethodWrapperType)
 
 
@@ -28,6 +30,8 @@ def plain_copy(model: Model, substitutes: Mapping[int, Any] | None = None) -> Mo
     Its hooks serve the copy. Data sets, files and locks are shared with the original. A sharded model is gathered.
     `substitutes` gives, by id, what stands in the copy for some of the model's parts.
     """
+    if sum(weight.nbytes for weight in model.parameters() if weight.is_cpu) > LARGE_MODEL_BYTES:
+        gc.collect()  # a traced or resized copy refers to itself, so earlier ones may still be waiting to be freed
     memo = dict(substitutes or {})
     contents = Contents(model, memo)
     memo |= {id(value): value for value in contents.shared}
