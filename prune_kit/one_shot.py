@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
@@ -31,7 +32,7 @@ def prune(
         calibration: Input batches or a DataLoader. It needs no labels. With it, the weights that stay are refitted,
             and then trained to follow the dense model.
         example_kwargs: Further keyword arguments of the forward.
-        verbose: Print what was cut, and what that cost.
+        verbose: Print what was cut and what that cost, to stderr like the progress bars.
         **options: The shared options, which docs/options.md describes.
 
     Returns:
@@ -61,5 +62,5 @@ def prune(
         )
     if verbose:
         summary = engine.summary()
-        print(describe_costs(summary), *describe_cut(summary, trains_on=False), sep="\n")
+        print(describe_costs(summary), *describe_cut(summary, trains_on=False), sep="\n", file=sys.stderr)
     return engine.model  # type: ignore[return-value]

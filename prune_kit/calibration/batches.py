@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from prune_kit.calibration.budget import JUDGING, READ, REPORT, Budget, Cost
+from prune_kit.calibration.budget import GRAMS, JUDGING, READ, REPORT, Budget, Cost
 from prune_kit.calibration.gram import Gram
 from prune_kit.calibration.reading import Reader
 from prune_kit.graph.tape import Tape
@@ -106,6 +107,20 @@ class Batches:
             self.reader.device = "cpu"
             for part in (self.fitted, self.held_out):
                 part[:] = [mapped(call, Tensor.cpu) for call in self.some(part, math.inf)]
+
+    @cached_property
+    def unseen_classes(self) -> float:
+        """The fraction of a classifier's classes that it gives to none of the samples. 0 for other models."""
+        given: Tensor | None = None
+        for call in self.some(self.fitted, self.budget.samples(GRAMS)):
+            with full_precision(self.device), blaming_the_batch():
+                classes = self.objective.classes_given(self.objective.observed(call).run(self.reference))
+            if classes is None:
+                return 0.0
+            given = given | classes if given is not None and given.shape == classes.shape else classes
+            if given.all():
+                break
+        return 0.0 if given is None else 1 - float(given.float().mean())
 
     @property
     def judging(self) -> list[Example]:

@@ -37,7 +37,6 @@ class Gram:
 
     def __init__(self) -> None:
         self.rows = 0
-        self.unseen = 0.0  # the share of a classifier's classes that it gave to none of the samples
         self._inputs, self._is_whole = torch.zeros(()), True
         self.targets: Tensor = torch.zeros(())
 

@@ -56,7 +56,7 @@ def thinned(fraction: float, generator: torch.Generator, *chunks: Tensor) -> Seq
 def _gathered(batches: Batches, layers: Sequence[Layer]) -> dict[str, Gram]:
     budget, grams = batches.budget, {layer.weight: Gram() for layer in layers}
     calls = batches.some(batches.fitted, budget.samples(GRAMS))
-    total, samples, given = sum(map(samples_in, calls)), 0, None
+    total, samples = sum(map(samples_in, calls)), 0
     # Each layer has its own, so that its matrix does not depend on which others are gathered with it.
     generators = {name: torch.Generator().manual_seed(0) for name in grams}
 
@@ -69,11 +69,6 @@ def _gathered(batches: Batches, layers: Sequence[Layer]) -> dict[str, Gram]:
         wanted = [one for one in layers if not grams[one.weight].has_enough(samples, budget.machine.rows_per_input)]
         if not wanted:
             break
-        reading = LayerWatcher(batches.reference, wanted).run(batches.objective.observed(batch), record)
-        if (classes := batches.objective.classes_given(reading)) is not None:
-            given = classes | given if given is not None and given.shape == classes.shape else classes
-            unseen = 1 - float(given.float().mean())
-            for layer in wanted:
-                grams[layer.weight].unseen = unseen
+        LayerWatcher(batches.reference, wanted).run(batch, record)
         samples += samples_in(batch)
     return grams

@@ -165,7 +165,9 @@ def _consumers(batches: Batches, graph: Graph, layers: Sequence[Layer]) -> Itera
         if plain[graph.units_on[layer.weight, layer.input_axis]].all():
             # A unit that is quiet here may be the one that knows a missing class. Scaling keeps a copy free to remove.
             energy = inputs.diagonal(dim1=1, dim2=2).clamp_min(1e-30)
-            scale = scale * (1 + UNSEEN_CLASS_ENERGY * gram.unseen / (energy / energy.mean() + QUIET))[:, None]
+            scale = (
+                scale * (1 + UNSEEN_CLASS_ENERGY * batches.unseen_classes / (energy / energy.mean() + QUIET))[:, None]
+            )
         inputs.diagonal(dim1=1, dim2=2).add_(damping)
         inputs = torch.linalg.cholesky(inputs)  # one name for all three, so that only two are held at a time
         inputs = torch.cholesky_inverse(inputs)

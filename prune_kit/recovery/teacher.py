@@ -10,7 +10,12 @@ from prune_kit.model.example import Example
 from prune_kit.model.nested import tensors_in
 from prune_kit.model.padding import Padding
 from prune_kit.recovery.features import Features
+from prune_kit.tasks.classification import Classification
 from prune_kit.tasks.objective import Reading
+
+# The task's loss attends to the likely classes, and lets a model forget those that the data lacks. So its weight falls
+# with this power of the fraction that the data has, and a squared error, which counts all classes alike, takes over.
+FADING = 4
 
 
 class Teacher:
@@ -20,7 +25,7 @@ class Teacher:
         self._batches, self._features = batches, features
         self._answers: dict[int, tuple[Reading, dict[str, Tensor]]] = {}
         self._room = batches.budget.output_bytes // 2
-        device = batches.device
+        device, self._unseen = batches.device, batches.unseen_classes
         self._is_mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
     def loss(self, student: nn.Module, call: Example, number: int | None) -> Tensor | None:
@@ -33,7 +38,10 @@ class Teacher:
                 ours, features = self._features.run(student, objective.observed(call, wanted))
                 terms = list(self._features.losses(features, wanted_features, Padding(call, student)))
         with torch.enable_grad():
-            terms += [term] if (term := objective.loss(ours, wanted)) is not None else []
+            for task, *pair in objective.pairs(ours, wanted):
+                unseen = self._unseen * isinstance(task, Classification)
+                terms.append((1 - unseen) ** FADING * task.loss(*pair))
+                terms += [unseen * task.squared_error(*pair)] if unseen else []
             total = torch.stack(terms).sum() if terms else None
         return total if total is not None and total.requires_grad else None
 

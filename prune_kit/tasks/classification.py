@@ -12,7 +12,7 @@ from torchmetrics.functional.classification import binary_f1_score
 
 from prune_kit.tasks.augmentation import Augmentation
 from prune_kit.tasks.evidence import Evidence
-from prune_kit.tasks.logits import Logits, mean_of, reason_for_logits
+from prune_kit.tasks.logits import BY_ITS_LAYERS, Logits, mean_of, reason_for_logits
 
 # The temperature and a little squared error both make the less likely classes count, which one sample seldom shows.
 TEMPERATURE, SQUARED_WEIGHT = 2.0, 0.1
@@ -20,7 +20,7 @@ TEMPERATURE, SQUARED_WEIGHT = 2.0, 0.1
 
 class Classification(Logits):
     name, order = "classification", 2
-    least: ClassVar = {"agreement": 0.8}
+    least: ClassVar = {"agreement": 0.8, "explained variance": 0.9}
     augmentation = Augmentation.MIXED_CROPS
 
     @classmethod
@@ -49,20 +49,34 @@ class Classification(Logits):
         return torch.bincount(self.decided(wanted), minlength=wanted.shape[1]) > 0
 
     def tally(self, ours: Tensor, wanted: Tensor) -> Tensor:
-        return torch.stack([self.decided(ours), self.decided(wanted)]).cpu()
+        return torch.stack([ours, wanted]).cpu()
 
     def metrics(self, tallies: Sequence[Tensor]) -> dict[str, float]:
-        if tallies[0].shape[2:].numel() > 1:  # most labels are absent, so plain agreement would always be high
-            ours, wanted = torch.cat([tally.flatten(1) for tally in tallies], 1)
+        ours, wanted = (torch.cat([self.decided(tally[side]).flatten() for tally in tallies]) for side in (0, 1))
+        if self.independent and self.classes > 1:  # most labels are absent, so plain agreement would always be high
             return {"agreement": float(binary_f1_score(ours, wanted, zero_division=1))}
-        return {"agreement": mean_of([ours == wanted for ours, wanted in tallies])}
+        metrics = {"agreement": mean_of([ours == wanted])}
+        if self.reason == BY_ITS_LAYERS and len(wanted) > 1 and len(wanted.unique()) == 1:
+            # This may be a regressor whose largest output never changes, and then any cut would agree.
+            ours, wanted = torch.cat(list(tallies), 1).double()
+            errors, variance = (ours - wanted).square().mean(), wanted.var(0, correction=0).mean()
+            metrics["explained variance"] = max(1 - float(errors / variance.clamp_min(1e-30)), 0.0)
+        return metrics
+
+    def value(self, metrics: Mapping[str, float]) -> float:
+        return min(metrics.values())
 
     def describe(self, metrics: Mapping[str, float]) -> str:
         if self.independent and self.classes > 1:
             return f"the labels have an F1 of {metrics['agreement']:.1%} against the dense model's"
         if self.independent:
             return f"{metrics['agreement']:.1%} of the labels agree with the dense model's"
-        return f"{metrics['agreement']:.1%} keep the dense model's top class"
+        text = f"{metrics['agreement']:.1%} keep the dense model's top class"
+        if "explained variance" not in metrics:
+            return text
+        return (
+            f"{text}, but that is always the same one, and {metrics['explained variance']:.1%} of the variance is kept"
+        )
 
     def margin(self, value: float, samples: int) -> float:
         """That of a count. Even where all agree, up to 3 in that many samples might not."""

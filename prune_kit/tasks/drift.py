@@ -76,8 +76,8 @@ class Meter:
             return None
         counts, losses, errors = np.nan_to_num(np.array(self._rows).T, nan=math.inf, posinf=math.inf)
         loss, error = (float(np.average(values, weights=counts)) for values in (losses, errors))
-        tasks, samples = zip(self._objective.tasks, self._objective.reasons), int(counts.sum())
-        outputs = [self._measure(task, reason, samples) for task, reason in tasks if task in self._tallies]
+        samples = int(counts.sum())
+        outputs = [self._measure(task, samples) for task in self._objective.tasks if task in self._tallies]
         return Drift(
             loss=loss,
             relative_error=math.sqrt(error),
@@ -87,13 +87,13 @@ class Meter:
             outputs=outputs,
         )
 
-    def _measure(self, task: Task, reason: str | None, samples: int) -> Measure:
+    def _measure(self, task: Task, samples: int) -> Measure:
         metrics = {name: 0.0 if math.isnan(one) else one for name, one in task.metrics(self._tallies[task]).items()}
-        metric, value = next(iter(metrics.items()))
+        metric, value = next(iter(metrics)), task.value(metrics)
         return Measure(
             name=task.output,
             task=task.name or "your own loss",
-            reason=reason,
+            reason=task.reason,
             metric=metric,
             value=value,
             margin=task.margin(value, samples),

@@ -40,17 +40,18 @@ def gather_evidence(model: nn.Module, answers: Sequence[Answer]) -> dict[str, Ev
     return {name: Evidence(name, answers, tape, values, shapes) for name in answers[0].tensors}
 
 
-def assign_tasks(evidence: Mapping[str, Evidence], option: TaskOption) -> list[tuple[Task, str | None]]:
-    """Each task with the reason why it was inferred, or None if it was given. They follow the order of the outputs."""
+def assign_tasks(evidence: Mapping[str, Evidence], option: TaskOption) -> list[Task]:
+    """They follow the order of the outputs."""
     if not evidence:
         return []
     names = [name for name in worth_keeping(next(iter(evidence.values())).answers[0]) if not _is_cache(evidence[name])]
-    found: list[tuple[Task, str | None]] = [(task, None) for task in _given(evidence, names, option)]
+    found = _given(evidence, names, option)
     for kind in sorted(TASKS.values(), key=lambda kind: kind.order):
         for name in names:
-            if not any(name in task.claims for task, _ in found) and (reason := kind.reason_for(evidence[name])):
-                found.append((kind(evidence[name]), reason))
-    return sorted(found, key=lambda pair: list(evidence).index(pair[0].output))
+            if not any(name in task.claims for task in found) and (reason := kind.reason_for(evidence[name])):
+                found.append(kind(evidence[name]))
+                found[-1].reason = reason
+    return sorted(found, key=lambda task: list(evidence).index(task.output))
 
 
 def _is_cache(evidence: Evidence) -> bool:

@@ -16,6 +16,7 @@ from prune_kit.tasks.view import ClassNames, View
 
 SOFTMAXES = ("softmax", "log_softmax")
 RULED_OUT, UNLIKELY = -1e4, -30.0  # a model masks a class with the first or less, and the second stands in for that
+BY_ITS_LAYERS = "its last layers are a classifier's"  # the weakest reason
 FEWEST_CLASSES_OF_A_HEAD = 5  # a head with fewer outputs is as often a regressor's
 
 
@@ -61,7 +62,7 @@ def reason_for_logits(evidence: Evidence, *, is_head: bool) -> str | None:
     # Values that hardly follow the input, as an untrained model's, say nothing either way.
     says_nothing = rows.var(0, correction=0).mean() < 0.25 * rows.var(correction=0) and rows.min() < 0
     if is_head and says_nothing and rows.shape[1] >= FEWEST_CLASSES_OF_A_HEAD:
-        return "its last layers are a classifier's"
+        return BY_ITS_LAYERS
     return None
 
 

@@ -54,13 +54,10 @@ class Objective:
         if saved and (option is None or isinstance(option, Mapping)):
             given = {str(name): one for name, one in (option or {}).items()}
             option = {name: state["task"] for name, state in saved.items()} | given
-        assigned = assign_tasks(evidence, option)
-        self.tasks = [task for task, _ in assigned]
+        self.tasks = assign_tasks(evidence, option)
         for task in self.tasks:
             if task.output in saved and saved[task.output]["task"] == task.name:
                 task.load_state_dict(saved[task.output])
-        self.reasons = [reason for _, reason in assigned]
-        """Why each task was inferred, or None for one that the user gave."""
         self.picks_rows = any(evidence[task.output].is_picked for task in self.tasks)
         self._scoring_layers = scoring_layers(evidence[self.tasks[0].output].tape) if self.picks_rows else set()
 

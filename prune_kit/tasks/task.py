@@ -32,6 +32,8 @@ class Task(ABC):
     augmentation = Augmentation.CROPS
     scores_own_picks = False
     """Whether the metric needs the rows that the pruned model picks itself, where the loss takes the dense model's."""
+    reason: str | None = None
+    """Why the task was inferred, or None if the user gave it."""
     unit = 1.0
     """The loss times this is in the output's own units, or in nats, like a training loss."""
 
@@ -101,6 +103,10 @@ class Task(ABC):
     def view(self, answer: Answer, name: ClassNames) -> View:
         """How a page shows the answer to a call with one sample."""
         return numbers(answer.tensors[self.output])
+
+    def value(self, metrics: Mapping[str, float]) -> float:
+        """The one number to go by."""
+        return next(iter(metrics.values()))
 
     def margin(self, value: float, samples: int) -> float:
         """How far the first metric may be off, at about 95%, if a sample's error varies by as much as its mean."""

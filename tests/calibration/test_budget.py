@@ -133,3 +133,10 @@ def test_recovery_trains_the_shrunk_model_and_runs_the_teacher_once_on_unchanged
         counts.append(widths.count((48, False)))
         assert widths.count((24, True)) == steps
     assert counts[0] == counts[1]
+
+
+def test_the_classes_that_the_data_lacks_are_counted():
+    data, identity = torch.eye(8)[torch.arange(64) % 2], nn.Linear(8, 8, bias=False).requires_grad_(False)
+    identity.weight.copy_(torch.eye(8))
+    for task, unseen in (("classification", 0.75), ("regression", 0)):
+        assert Batches(data, Example((data[:1],)), identity, task).unseen_classes == unseen

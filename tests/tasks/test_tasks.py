@@ -109,11 +109,11 @@ def two_heads():
 
 def test_a_dict_names_tasks_by_output_and_prune_says_what_it_inferred(capsys):
     prune(two_heads(), features(), [features()], keep_macs=0.5, recover=0, task={"kind": "classification"})
-    said = capsys.readouterr().out
+    said = capsys.readouterr().err
     assert "'size' as regression" in said and "task=" in said and "'kind' as" not in said
     assert "in 'kind', " in said and "top class" in said and "4 held-out samples" in said and "too few" in said
     prune(two_heads(), features(), [features()], keep_macs=0.5, recover=0, verbose=False)
-    assert not capsys.readouterr().out
+    assert not any(capsys.readouterr())
 
 
 def test_a_function_decides_what_is_kept():
@@ -144,6 +144,14 @@ def test_a_task_that_does_not_fit_is_refused_and_nothing_is_pruned(task, message
     with pytest.raises(ValueError, match=message):
         Pruner(model, features(), keep_macs=0.5, task=task).step(1.0, calibration=[features()])
     assert same_state(model, state)
+
+
+def test_a_regressor_that_is_taken_for_a_classifier_is_not_ruined_in_silence():
+    model, data = MODELS["pooled head"].build(), [pictures(64)]
+    model[-1].bias.data += torch.linspace(-3, 3, 10)
+    with pytest.warns(UserWarning, match="always the same one, and .* of the variance is kept"):
+        drift = pruned_copy(model, data[0], data, sparsity=0.9, round_to=1, recover=0).drift
+    assert drift["agreement"] == 1 and drift["outputs"][0]["value"] < 0.9
 
 
 def test_a_model_with_only_integer_outputs_is_not_handed_over_in_silence():
