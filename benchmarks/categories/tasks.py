@@ -35,7 +35,7 @@ CASES = {
     ),
     "imdn": Case("imdn", [{"keep_macs": 0.5}, {"keep_macs": 0.1}], ["bicubic"]),
     "unet-ranks": Case("unet", ladder(0.8, 0.6, 0.4, 0.25, 0.15, 0.08)),
-    "detr-ranks": Case("detr", ladder(0.9, 0.8, 0.7, 0.6, 0.5, 0.4)),
+    "detr-ranks": Case("detr", [cut | {"effort": "quick"} for cut in ladder(0.9, 0.8, 0.7, 0.6, 0.5, 0.4)]),
     "distilbert-ranks": Case("distilbert", ladder(0.8, 0.5, 0.3, 0.2, 0.12, 0.06)),
     "minilm-ranks": Case("minilm", ladder(0.8, 0.5, 0.3, 0.2, 0.12, 0.06)),
     # The output layer, which stays whole, has nearly half of the MACs.
