@@ -57,7 +57,7 @@ def takes_text(name: str) -> bool:
         return not _is_timms(config) and _main_input(config) == "input_ids"
 
 
-def hub_network(name: str, num_classes: int | None, unused: str | None = None) -> nn.Module:
+def hub_model(name: str, num_classes: int | None, unused: str | None = None) -> nn.Module:
     """With its own weights, under a new head if `num_classes` differs from its own. Those under `unused` may lack."""
     source, config = find_hub_model(name)
     with loading(name):

@@ -10,7 +10,7 @@ from torch import nn
 
 from prune_kit.model.example import Example
 from prune_kit.model.padding import parameter_names
-from prune_kit.recipes.hub import hub_card, hub_network, takes_text
+from prune_kit.recipes.hub import hub_card, hub_model, takes_text
 from prune_kit.recipes.sentences import SentenceEncoder, pooling_of
 from prune_kit.recipes.text import Tokenizer
 
@@ -39,7 +39,7 @@ class HubModel(LightningModule):
         self.save_hyperparameters()
         self.arch, self.image_shape, self.takes_text = arch, image_shape, takes_text(arch)
         pooling = pooling_of(arch) if self.takes_text else None
-        own: Any = hub_network(arch, None, unused="pooler." if pooling else None)
+        own: Any = hub_model(arch, None, unused="pooler." if pooling else None)
         self.network: nn.Module = SentenceEncoder(own, pooling) if pooling else own
         config = getattr(own, "config", None)
         self._labels = dict(getattr(config, "id2label", None) or {})

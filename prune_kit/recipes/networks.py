@@ -8,7 +8,7 @@ import torchvision
 from torch import nn
 from torchvision.transforms import v2
 
-from prune_kit.recipes.hub import Card, hub_card, hub_network, is_hub_model
+from prune_kit.recipes.hub import Card, hub_card, hub_model, is_hub_model
 from prune_kit.recipes.images import scale_pixels
 
 IMAGE_SHAPE = (3, 224, 224)  # where neither the weights nor the user give one
@@ -83,7 +83,7 @@ def classifier_network(
     if is_hub_model(arch):
         if weights not in (None, "DEFAULT"):
             raise ValueError(f"{arch} brings its own weights, so it takes none called {weights!r}.")
-        network = hub_network(arch, num_classes)
+        network = hub_model(arch, num_classes)
         if small_stem or channels != hub_card(arch).image_shape[0]:
             _replace_stem(network, channels, small_stem, trained=True)
         return network

@@ -13,7 +13,7 @@ from torchvision.models import get_model_weights
 from prune_kit.cli.origins import CLASSIFIER, FOLDER, recorded_specs, save_with_origin
 from prune_kit.cli.pairing import fit_to_data
 from prune_kit.recipes import ImageFolder
-from prune_kit.recipes.hub import hub_card, hub_network
+from prune_kit.recipes.hub import hub_card, hub_model
 from prune_kit.recipes.images import open_image
 from tests.recipes.samples import write_images
 
@@ -69,13 +69,13 @@ def test_a_new_head_may_add_to_the_backbone_but_not_replace_it(tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     config = transformers.BeitConfig(**sizes, image_size=16, use_mask_token=True, vocab_size=4)
     (saved := transformers.BeitForMaskedImageModeling(config)).save_pretrained(tmp_path)
-    model = hub_network(str(tmp_path), 3)
+    model = hub_model(str(tmp_path), 3)
     assert model.classifier.out_features == 3
     assert torch.equal(model.beit.embeddings.cls_token, saved.beit.embeddings.cls_token)
     config.num_hidden_layers = 2
     config.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="weights don't fit"):
-        hub_network(str(tmp_path), 3)
+        hub_model(str(tmp_path), 3)
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
