@@ -169,7 +169,7 @@ class _Finder:
         for scope in self._scopes:
             few = [one.size for one in (*odd, seen[0], seen[-1])] if scope.training else []
             all_seen = [scope.seen(model_for(size), size) for size in (scope.size, *few)] if few else [own, *odd, *seen]
-            found = shape_rules(all_seen)
+            found = scope.with_distributions(shape_rules(all_seen), (model_for(half), half), (dense, scope.size))
             rules.append((*found, *scope.pixel_rules(model_for, half, found)))
         if name not in self._wholes:
             raise Refusal("its outputs follow the size of the image, and no single module holds all its layers")

@@ -23,11 +23,12 @@ from prune_kit.model.naming import named_modules
 from prune_kit.model.nested import tensors_in
 from prune_kit.surgery.equivalence import training_shapes
 from prune_kit.surgery.images import Size, largest_image, listed, with_images_scaled
-from prune_kit.surgery.outputs import Rule, grid
+from prune_kit.surgery.outputs import DISTRIBUTIONS, Rule, grid, grid_axes
 from prune_kit.surgery.plan import Plan
 
 MOST_STRIDE, MOST_COLUMNS = 128, 512
 TOLERANCE = 0.3  # of the way, in logarithms, from a value that stays to one that follows the side
+ROUNDING = 0.02  # in the logarithm of a sum of probabilities, which may have half precision
 
 
 class Refusal(Exception):
@@ -113,18 +114,32 @@ class Scope:
         except Exception as error:  # the user's forward can raise anything
             raise Refusal(f"at {size[0]}×{size[1]}, it no longer runs ({first_line(error)})") from error
 
+    def with_distributions(self, rules: Sequence[Rule], *runs: tuple[nn.Module, Size]) -> list[Rule]:
+        """The `rules`, with a mark on each grid that adds up to 1 in all these runs of a model at a size."""
+        kinds = [set(DISTRIBUTIONS) for _ in rules]
+        for model, size in runs:
+            if any(kinds):
+                outputs = self._at(size).run(self._module(model))
+                places = _places([output.shape for output in outputs])
+                for rule, own in zip(rules, kinds):
+                    own &= _distributions(outputs[places.index(_place(rule))], grid_axes(rule))
+        return [{**rule, "holds": min(own)} if own else rule for rule, own in zip(rules, kinds)]
+
+    def may_be_pixels(self, settled: Sequence[Rule], *runs: tuple[nn.Module, Size]) -> dict[int, dict[str, Any]]:
+        """The places of the outputs that follow a size which differs between two runs, and that have no rule yet."""
+        tapes = [Tape(self._module(model), self._at(size)) for model, size in runs]
+        shapes = [value.shape if value else torch.Size() for value in tapes[0].outputs]
+        places, taken = _places(shapes), list(map(_place, settled))
+        return {
+            index: places[index]
+            for index, may in enumerate(may_be_pixels(*tapes))
+            if may and shapes[index] and places[index] not in taken
+        }
+
     def pixel_rules(self, model_for: Callable[[Size], nn.Module], small: Size, settled: Sequence[Rule]) -> list[Rule]:
         """For outputs that are measured in pixels. Such a value follows one side of the image, and not the other."""
         full = self.size
-        tapes = [Tape(self._module(model_for(size)), self._at(size)) for size in (small, full)]
-        shapes = [value.shape if value else torch.Size() for value in tapes[0].outputs]
-        places, taken = _places(shapes), [{key: rule[key] for key in ("ndim", "place")} for rule in settled]
-        doubtful = [
-            index
-            for index, may in enumerate(may_be_pixels(*tapes))
-            if may and shapes[index] and places[index] not in taken
-        ]
-        if not doubtful:
+        if not (doubtful := self.may_be_pixels(settled, (model_for(small), small), (model_for(full), full))):
             return []
         try:  # all three runs see the same detail, since each starts from the small image
             sizes = full, (small[0], full[1]), (full[0], small[1])
@@ -133,7 +148,9 @@ class Scope:
             raise Refusal("an output may be measured in pixels, and the model takes no size that would tell") from error
         factors = small[0] / full[0], small[1] / full[1]
         found = {index: _columns([run[index] for run in runs], factors) for index in doubtful}
-        return [places[index] | {"kind": "pixels", "columns": axes} for index, axes in found.items() if axes.strip("-")]
+        return [
+            doubtful[index] | {"kind": "pixels", "columns": axes} for index, axes in found.items() if axes.strip("-")
+        ]
 
 
 def _columns(runs: Sequence[Tensor], factors: tuple[float, float]) -> str:
@@ -157,6 +174,18 @@ def _columns(runs: Sequence[Tensor], factors: tuple[float, float]) -> str:
             raise unclear
         columns += axes[0]
     return columns
+
+
+def _distributions(values: Tensor, axes: tuple[int, ...]) -> set[str]:
+    """The ways in which the `values` can be read as distributions along these axes."""
+    if not values.is_floating_point():
+        return set()
+    totals = values.float().log().logsumexp(axes), values.float().logsumexp(axes)
+    return {kind for kind, total in zip(DISTRIBUTIONS, totals) if (total.abs() < ROUNDING).all()}
+
+
+def _place(rule: Rule) -> dict[str, Any]:
+    return {key: rule[key] for key in ("ndim", "place")}
 
 
 def _places(shapes: Sequence[torch.Size]) -> list[dict[str, Any]]:

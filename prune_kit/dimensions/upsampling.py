@@ -156,7 +156,11 @@ def _plan(trial: Trial, name: str, guarded: str, pooled: tuple[str, ...], height
             odd = [scope.seen(dense, (scope.size[0] + step, scope.size[1] + step)) for step in (-1, 1)]
             shape_rules([*seen, *odd], changed)
             seen += odd
-        rules.append(tuple(shape_rules(seen, changed)))
+        found, runs = shape_rules(seen, changed), ((dense, scope.size), (limited, scope.size))
+        maps = [rule for rule in resize["outputs"] if rule["kind"] != "pixels"] if resize else []
+        if scope.may_be_pixels([*found, *maps], *runs):
+            raise Refusal("an output may be measured in the pixels of the last map, as keypoints are")
+        rules.append(tuple(scope.with_distributions(found, *runs)))
     if not (rules[0] or resize):
         raise Refusal("the decoder returns no map that could be enlarged in its place")
     return Plan((replace(edit, outputs=rules[0], training_outputs=rules[-1]),))

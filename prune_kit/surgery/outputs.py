@@ -6,6 +6,8 @@ that a loss in front of the outputs, or hidden states after them, change nothing
 - "map": `axis` and the next are a grid whose sides are `(side + offset) // down * up`, for the sides of the image.
 - "tokens": `axis` is such a grid, flattened.
 - "pixels": `columns` has "x", "y" or "-" for each entry of the last axis.
+
+A grid that is a distribution over its positions, as a heat map may be, also has `holds`: one of `DISTRIBUTIONS`.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from torch import Tensor
 from prune_kit.surgery.images import Size, mapped, scaled_map
 
 Rule = Mapping[str, Any]
+DISTRIBUTIONS = ("probabilities", "log-probabilities")
 
 
 def grid(rule: Rule, size: Sequence[int]) -> Size:
@@ -49,10 +52,23 @@ def _restored(values: Tensor, rule: Rule, given: Size, used: Size) -> Tensor:
         return scaled if values.is_floating_point() else scaled.round().to(values.dtype)
     axis, small = rule["axis"], grid(rule, used)
     if rule["kind"] == "map":
-        return _enlarged(values, axis, grid(rule, given))
+        return _normalised(_enlarged(values, axis, grid(rule, given)), rule)
     if values.shape[axis] != small[0] * small[1]:  # this call returns something else in that place
         return values
-    return _enlarged(values.unflatten(axis, small), axis, grid(rule, given)).flatten(axis, axis + 1)
+    return _normalised(_enlarged(values.unflatten(axis, small), axis, grid(rule, given)).flatten(axis, axis + 1), rule)
+
+
+def grid_axes(rule: Rule) -> tuple[int, ...]:
+    return (rule["axis"], rule["axis"] + 1) if rule["kind"] == "map" else (rule["axis"],)
+
+
+def _normalised(values: Tensor, rule: Rule) -> Tensor:
+    """An enlarged distribution has more positions, so it would no longer add up to 1."""
+    if not rule.get("holds"):
+        return values
+    if rule["holds"] == "probabilities":
+        return values / values.sum(grid_axes(rule), keepdim=True)
+    return values - values.logsumexp(grid_axes(rule), keepdim=True)
 
 
 def _enlarged(values: Tensor, axis: int, size: Size) -> Tensor:
@@ -71,5 +87,6 @@ def is_rule(rule: Any) -> bool:
         fits = (
             all(type(rule.get(key)) is int for key in ("axis", "up", "down", "offset"))
             and min(rule["up"], rule["down"]) > 0
+            and rule.get("holds") in (None, *DISTRIBUTIONS)
         )
     return fits and all(type(rule.get(key)) is int for key in ("ndim", "place"))

@@ -1,0 +1,54 @@
+"""Outputs whose values depend on the size of the map that they come from."""
+
+import pytest
+import torch
+
+from prune_kit import Pruner, load, prune, save
+from tests.dimensions.models import UNet, smooth
+
+pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
+
+
+class Pose(UNet):
+    def __init__(self, answer):
+        super().__init__()
+        self.answer = answer
+
+    def forward(self, x):
+        return self.answer(super().forward(x))
+
+
+def cut(model, dimension):
+    options = {"keep_macs": 0.7, "dimensions": [dimension], "recover": 0, "verbose": False}
+    return prune(model.eval(), smooth(2), calibration=[smooth(8)], **options)
+
+
+def distributions(maps):
+    flat = maps.flatten(2)
+    return flat.softmax(2).view_as(maps), flat.log_softmax(2).view_as(maps), maps.sigmoid()
+
+
+def peaks(maps):
+    places = maps.flatten(2).argmax(2)
+    return maps, torch.stack([places % maps.shape[3], places // maps.shape[3]], 2)
+
+
+def expected_columns(maps):
+    return maps, (distributions(maps)[0].sum(2) * torch.arange(maps.shape[3])).sum(2)
+
+
+@pytest.mark.parametrize("dimension", ["resolution", "upsampling"])
+def test_a_heat_map_still_adds_up_to_one(dimension, tmp_path):
+    save(cut(dense := Pose(distributions), dimension), path := tmp_path / "small.pt")
+    small, x = load(Pose(distributions), path), smooth(2, 48, 64)
+    for training in (False, True):
+        probabilities, logarithms, scores = small.train(training)(x)
+        torch.testing.assert_close(probabilities.sum((2, 3)), torch.ones(2, 5))
+        torch.testing.assert_close(logarithms.exp().sum((2, 3)), torch.ones(2, 5))
+        assert abs(scores.mean() - dense(x)[2].mean()) < 0.1
+
+
+@pytest.mark.parametrize("answer", [peaks, expected_columns])
+def test_an_upsampling_stays_if_keypoints_are_read_from_its_map(answer):
+    pruner = Pruner(Pose(answer).eval(), smooth(2), keep_macs=0.7, dimensions=["channels", "upsampling"], round_to=1)
+    assert "pixels of the last map" in pruner.protected["upsampling"]
