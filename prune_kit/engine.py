@@ -39,7 +39,7 @@ from prune_kit.planning.scoring import LiveLayers, summed_layers
 from prune_kit.planning.strategy import Strategy
 from prune_kit.planning.weights import WeightPruning
 from prune_kit.recovery.repair import Repair, Repaired
-from prune_kit.storage.models import FORMAT_VERSION
+from prune_kit.storage.models import FORMAT_VERSION, check_format
 from prune_kit.storage.pretrained.saving import take_over_saving
 from prune_kit.surgery.masks import rescale_magnitudes
 from prune_kit.surgery.plan import Plan
@@ -50,9 +50,14 @@ from prune_kit.training.zeroing import Zeroing
 
 
 class Engine:
-    """Scores, masks and shrinks one live model. Building it checks the target's reach, and changes nothing."""
+    """Scores, masks and shrinks one live model. Building it checks the target's reach, and changes nothing.
 
-    def __init__(self, model: nn.Module, example: Example, options: Options) -> None:
+    `resumes` is a state that will be loaded. Its target may be in reach only with cuts that a new run would refuse.
+    """
+
+    def __init__(
+        self, model: nn.Module, example: Example, options: Options, resumes: Mapping[str, Any] | None = None
+    ) -> None:
         check_model(model)
         if not (example.args or example.kwargs) and (options.granularity == "channel" or options.keep_macs):
             raise ValueError("example_inputs is needed to find coupled channels and to count MACs.")
@@ -67,6 +72,9 @@ class Engine:
                 raise ValueError("speedup can't be used with a sharded model. Give keep_macs instead.")
             model = plain_copy(model)  # gathered once, for the analysis
         self.analysis = Analysis(model, example, options.ignore, options.portable)
+        if resumes:
+            check_format(resumes, "The pruner's state")
+            self.analysis.follow_saved(resumes["masks"])
         self._choose_strategy(model)
         self._shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
         self._dense_shapes = {name: list(shape) for name, shape in dense_shapes(model).items()}

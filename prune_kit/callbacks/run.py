@@ -69,7 +69,7 @@ class Run:
         example = self.usage.timed if settings.options.speedup else self.usage.traced
         options = dataclasses.replace(settings.options, recover=settings.options.recover or 0)  # training recovers
         with alone_unless_sharded(module):
-            engine = Engine(find_network(module, settings.network), example, options)
+            engine = Engine(find_network(module, settings.network), example, options, state)
         engine.strategy.trains_on = True
         if state:
             engine.load_state_dict(state)

@@ -35,6 +35,7 @@ class Analysis:
         self.ignored = {name for pattern in ignore for name in tensors_matching(model, pattern, "ignore")}
         self._found: dict[type[Dimension], Dimension] = {}
         self._fixed_copies: dict[str, str] = {}
+        self._saved_choice: Mapping[str, Any] = {}
         self.configs = Configs(model, self.small_example) if portable else None
 
     def limits(self, by_pattern: Mapping[Pattern, float]) -> dict[str, float]:
@@ -54,9 +55,13 @@ class Analysis:
 
     def follow_saved(self, masks: Mapping[str, Any]) -> bool:
         """Make room for the saved cuts that only an earlier release makes. Returns whether there are any."""
-        choice = masks.get("choice") or {}
-        admitted = [one.admit(choice[one.state_key]) for one in self._found.values() if choice.get(one.state_key)]
+        self._saved_choice = masks.get("choice") or {}
+        admitted = [self._admit(one) for one in self._found.values()]
         return self._follow_saved_heads(masks.get("groups", {})) or any(admitted)
+
+    def _admit(self, dimension: Dimension) -> bool:
+        saved = self._saved_choice.get(dimension.state_key)
+        return bool(saved) and dimension.admit(saved)
 
     def _follow_saved_heads(self, groups: Mapping[str, int]) -> bool:
         """A state of format 1 or 2 has cut key-value heads where query heads now go. Returns whether it has."""
@@ -93,4 +98,5 @@ class Analysis:
             self._found[kind] = kind(
                 Specimen(self.model, self.small_example, self._tape, self.ignored, limits, self.configs)
             )
+            self._admit(self._found[kind])
         return self._found[kind]

@@ -37,9 +37,9 @@ class Decoder(LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-4, 0.9)
 
 
-def fit(epochs, ckpt_path=None):
+def fit(epochs, ckpt_path=None, **options):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    pruning = PruningCallback(**OPTIONS, start_epoch=0, shrink_at_target=True, verbose=False)
+    pruning = PruningCallback(**OPTIONS, **options, start_epoch=0, shrink_at_target=True, verbose=False)
     trainer = Trainer(max_epochs=epochs, accelerator="cpu", callbacks=[pruning], **quiet)
     trainer.fit(Decoder(), DataLoader(IDS, 8), ckpt_path=ckpt_path, weights_only=True)
     return trainer

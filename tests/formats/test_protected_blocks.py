@@ -29,9 +29,10 @@ def test_a_block_that_is_now_ignored_is_still_refused():
         pruner.load_state_dict(torch.load(EARLIER / "decoder-2.pt")[0])
 
 
-def test_a_checkpoint_resumes():
+@pytest.mark.parametrize("ignore", [[], ["*.mlp.*", "*.layers.1.*"]], ids=["other blocks can go", "no other can"])
+def test_a_checkpoint_resumes(ignore):
     with pytest.warns(UserWarning, match=WARNING):
-        trainer = fit(3, path := EARLIER / "decoder-2.ckpt")
+        trainer = fit(3, path := EARLIER / "decoder-2.ckpt", ignore=ignore)
     resumed, saved = trainer.lightning_module.state_dict(), prune_kit.load(Decoder(), path).state_dict()
     assert trainer.global_step == 6 and not any(key.startswith(BLOCK) for key in resumed)
     torch.testing.assert_close(resumed, saved, rtol=0, atol=5e-3)
