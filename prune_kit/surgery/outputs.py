@@ -18,7 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prune_kit.surgery.images import Size, mapped, scaled_map
+from prune_kit.surgery.images import Size, listed, mapped, scaled_map
+from prune_kit.surgery.low_resolution import SLACK
 
 Rule = Mapping[str, Any]
 DISTRIBUTIONS = ("probabilities", "log-probabilities")
@@ -29,19 +30,46 @@ def grid(rule: Rule, size: Sequence[int]) -> Size:
     return height, width
 
 
-def restored(output: Any, rules: Sequence[Rule], given: Size, used: Size) -> Any:
-    """`output`, which came from an image of the size `used`, as it would be for the size `given`."""
-    seen: dict[int, int] = {}
+def restored(output: Any, rules: Sequence[Rule], given: Size, used: Size, limit: Size | None) -> Any:
+    """`output`, which came from an image of the size `used`, as it would be for the size `given`.
+
+    `limit` is the size at which a decoder has stopped, if it left out upsamplings.
+    """
+    if not rules:
+        return output
+    ranks = [tensor.ndim for tensor in listed(output)]
+    seen: list[int] = []
+    # A call may return a map with other axes than the example did: squeezed for a single image, or as labels.
+    spare = [rule for rule in rules if rule["kind"] == "map" and rule["place"] >= ranks.count(rule["ndim"])]
 
     def restore(tensor: Tensor) -> Tensor:
-        place = seen.get(tensor.ndim, 0)
-        seen[tensor.ndim] = place + 1
+        place = seen.count(tensor.ndim)
+        seen.append(tensor.ndim)
         for rule in rules:
             if rule["ndim"] == tensor.ndim and rule["place"] == place:
                 return _restored(tensor, rule, given, used)
+        for rule in spare:
+            if tensor.ndim > 1 and _ends_in(tensor, grid(rule, used), limit):
+                return _enlarged_anew(tensor, rule, given)
         return tensor
 
-    return mapped(output, restore) if rules else output
+    return mapped(output, restore)
+
+
+def _ends_in(values: Tensor, size: Size, limit: Size | None) -> bool:
+    """Whether the last two axes are a grid of this size, or of about the `limit` if that is smaller."""
+    height, width = values.shape[-2], values.shape[-1]
+    if limit and limit[0] < size[0]:
+        return limit[0] < SLACK * height < SLACK**2 * limit[0] and limit[1] < SLACK * width < SLACK**2 * limit[1]
+    return height == size[0] and width == size[1]
+
+
+def _enlarged_anew(values: Tensor, rule: Rule, given: Size) -> Tensor:
+    """By a rule that was made for another number of axes."""
+    large = scaled_map(values[None], grid(rule, given))[0]
+    if not (rule.get("holds") and values.is_floating_point()):
+        return large
+    return _normalised(large, {**rule, "axis": values.ndim - 2})
 
 
 def _restored(values: Tensor, rule: Rule, given: Size, used: Size) -> Tensor:

@@ -38,14 +38,16 @@ class Scaling(Wrapper):
         if resize and (given[0] != resize["after"][0] or given[1] != resize["after"][1]):
             used = scaled_size(given, resize["before"], resize["after"], resize["multiple"])
             args, kwargs = with_images_scaled((args, kwargs), image, used)
+        largest = None
         if limit := self.parts.get("LimitUpsampling"):
             up, down = limit["scale"]
-            with LowResolution((used[0] * up + down - 1) // down, (used[1] * up + down - 1) // down):
+            largest = (used[0] * up + down - 1) // down, (used[1] * up + down - 1) // down
+            with LowResolution(*largest):
                 output = self.inside(forward, *args, **kwargs)
         else:
             output = self.inside(forward, *args, **kwargs)
         key = "training_outputs" if module.training else "outputs"
-        return restored(output, [rule for part in (resize, limit) if part for rule in part[key]], given, used)
+        return restored(output, [rule for part in (resize, limit) if part for rule in part[key]], given, used, largest)
 
 
 class Guard(InnerHook):

@@ -1,4 +1,4 @@
-"""Outputs whose values depend on the size of the map that they come from."""
+"""Outputs whose values or axes are not simply those of an enlarged map."""
 
 import pytest
 import torch
@@ -52,3 +52,14 @@ def test_a_heat_map_still_adds_up_to_one(dimension, tmp_path):
 def test_an_upsampling_stays_if_keypoints_are_read_from_its_map(answer):
     pruner = Pruner(Pose(answer).eval(), smooth(2), keep_macs=0.7, dimensions=["channels", "upsampling"], round_to=1)
     assert "pixels of the last map" in pruner.protected["upsampling"]
+
+
+@pytest.mark.parametrize("dimension", ["resolution", "upsampling"])
+def test_a_map_is_enlarged_in_a_call_that_gives_it_other_axes(dimension):
+    small, x = cut(Pose(lambda maps: maps[:, :1]), dimension), smooth(2, 48, 64)
+    expected = small(x)
+    small.answer = lambda maps: maps[:, :1].squeeze()
+    for model in (small, torch.compile(small, fullgraph=True, backend="eager")):
+        torch.testing.assert_close(model(x[:1]), expected[0, 0])
+    small.answer = lambda maps: (maps.argmax(1), maps.mean((2, 3)))
+    assert [one.shape for one in small(x)] == [(2, 48, 64), (2, 5)]
