@@ -74,9 +74,7 @@ def _enlarged_anew(values: Tensor, rule: Rule, given: Size) -> Tensor:
 
 def _restored(values: Tensor, rule: Rule, given: Size, used: Size) -> Tensor:
     if rule["kind"] == "pixels":
-        factors = {"y": given[0] / used[0], "x": given[1] / used[1], "-": 1}
-        # A tensor of the factors would be copied from the host, which a CUDA graph can't hold.
-        scaled = torch.stack([one * factors[axis] for one, axis in zip(values.unbind(-1), rule["columns"])], -1)
+        scaled = _in_pixels(values, rule["columns"], {"y": given[0] / used[0], "x": given[1] / used[1], "-": 1})
         return scaled if values.is_floating_point() else scaled.round().to(values.dtype)
     axis, small = rule["axis"], grid(rule, used)
     if rule["kind"] == "map":
@@ -84,6 +82,18 @@ def _restored(values: Tensor, rule: Rule, given: Size, used: Size) -> Tensor:
     if values.shape[axis] != small[0] * small[1]:  # this call returns something else in that place
         return values
     return _normalised(_enlarged(values.unflatten(axis, small), axis, grid(rule, given)).flatten(axis, axis + 1), rule)
+
+
+def _in_pixels(values: Tensor, columns: str, factors: Mapping[str, float]) -> Tensor:
+    if columns == columns[0] * len(columns):  # the last axis may then be the batch, or count what was found
+        return values * factors[columns[0]]
+    if values.shape[-1] != len(columns):
+        raise RuntimeError(
+            f"An output in pixels has {values.shape[-1]} columns, and had {len(columns)} when the model was pruned, "
+            "so it can't be scaled back. Prune with an example of this call, or without the dimension 'resolution'."
+        )
+    # A tensor of the factors would be copied from the host, which a CUDA graph can't hold.
+    return torch.stack([one * factors[axis] for one, axis in zip(values.unbind(-1), columns)], -1)
 
 
 def grid_axes(rule: Rule) -> tuple[int, ...]:
@@ -110,7 +120,7 @@ def is_rule(rule: Any) -> bool:
     if not isinstance(rule, dict) or rule.get("kind") not in ("map", "tokens", "pixels"):
         return False
     if rule["kind"] == "pixels":
-        fits = isinstance(rule.get("columns"), str) and set(rule["columns"]) <= set("xy-")
+        fits = isinstance(rule.get("columns"), str) and set() < set(rule["columns"]) <= set("xy-")
     else:
         fits = (
             all(type(rule.get(key)) is int for key in ("axis", "up", "down", "offset"))

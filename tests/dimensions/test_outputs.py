@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prune_kit import Pruner, load, prune, save
-from tests.dimensions.models import UNet, smooth
+from tests.dimensions.models import Locator, UNet, smooth, spots
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
 
@@ -63,3 +63,23 @@ def test_a_map_is_enlarged_in_a_call_that_gives_it_other_axes(dimension):
         torch.testing.assert_close(model(x[:1]), expected[0, 0])
     small.answer = lambda maps: (maps.argmax(1), maps.mean((2, 3)))
     assert [one.shape for one in small(x)] == [(2, 48, 64), (2, 5)]
+
+
+def located(answer):
+    options = {"keep_macs": 0.3, "dimensions": ["resolution"], "recover": 0, "verbose": False}
+    return prune(Locator(answer).eval(), spots(2), calibration=[spots(16)], **options)
+
+
+def test_coordinates_with_only_a_batch_axis_are_scaled_for_any_batch():
+    def answer(x, y, height, width):
+        return x, y
+
+    images = spots(5)
+    torch.testing.assert_close(located(answer)(images), Locator(answer)(images), rtol=0, atol=1.5)
+
+
+def test_coordinates_in_other_columns_than_the_examples_raise():
+    small = located(lambda x, y, height, width: torch.stack([x, y], 1))
+    small.answer = lambda x, y, height, width: torch.stack([x, y, x, y], 1)
+    with pytest.raises(RuntimeError, match="4 columns"):
+        small(spots(2))
