@@ -35,10 +35,11 @@ def main(args: Sequence[str] | None = None) -> int:
     verb = parser.parse_args(args[:1] or ["--help"]).verb
     # As under `python -m`, class paths may name modules in the working folder. Last, so that they shadow nothing.
     sys.path.append(os.getcwd())
-    warnings.filterwarnings("ignore", ".*LeafSpec")  # between Lightning and PyTorch: nothing a user can act on
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # a warning from PyTorch to Lightning, which a user can't act on
     try:
         if args == ["fit"]:
-            require("demo", "prune-kit fit with no options")  # one install, since this extra includes the next
+            # This extra includes `cli`, so the user installs only once.
+            require("demo", "prune-kit fit with no options")
         require("cli", "The prune-kit command")
         from prune_kit.cli.shorthand import spelt_out
 

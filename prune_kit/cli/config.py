@@ -130,7 +130,7 @@ class Parser(LightningArgumentParser):
         super().__init__(*args, **{**kwargs, "parser_mode": "prune_kit", "allow_abbrev": False})
 
     def get_defaults(self, *args: Any, **kwargs: Any) -> Namespace:
-        """jsonargparse would spell out a default class's own defaults, then hand them to a class that replaces it."""
+        """Keep a default class's own defaults unset, or jsonargparse would pass them to a class that replaces it."""
         defaults = super().get_defaults(*args, **kwargs)
         for action in actions_of(self):
             if isinstance(action.default, Namespace):
@@ -140,7 +140,7 @@ class Parser(LightningArgumentParser):
         return defaults
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
-        """jsonargparse would decode the file by the locale, and not name it in an error."""
+        """Read a config as UTF-8, and name the file in errors. jsonargparse would decode it by the locale."""
         if not (file := Path(path)).is_file():
             return super().parse_path(path, *args, **kwargs)
         text = _dump_yaml(load_file(file))

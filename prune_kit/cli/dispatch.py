@@ -86,7 +86,10 @@ def _with_int8(runtime: Any) -> dict[str, Any]:
 
 
 def _defaults_in_config(given: dict[str, Any], verb: str, names: tuple[str, ...]) -> dict[str, Any]:
-    """The options in the config's pruning section. Its way of cutting belongs to its target, and goes with that."""
+    """The options in the config's pruning section.
+
+    If the config's target is not used, its granularity, criterion and scope are left out too.
+    """
     section, left_out = config_section(given["model"], "pruning"), set[str]()
     if verb != "prune" or any(given[target] is not None for target in TARGETS):
         left_out = {*TARGETS, "granularity", "criterion", "scope"}
@@ -102,7 +105,7 @@ def _defaults_in_config(given: dict[str, Any], verb: str, names: tuple[str, ...]
 
 @contextmanager
 def _quiet_lightning() -> Iterator[None]:
-    """Each validation builds a Trainer, whose greetings and hints would bury the result."""
+    """Silence the banners and hints that Lightning prints for each new Trainer."""
     logging.disable(logging.INFO)
     try:
         with warnings.catch_warnings(action="ignore", category=PossibleUserWarning):

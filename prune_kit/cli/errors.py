@@ -51,7 +51,7 @@ def describe(error: Exception) -> str:
 
 
 def _place_in_own_code(error: BaseException) -> list[str]:
-    """A bug in the user's module raises the same types as a mistake in an option, and needs more than its message."""
+    """Name the line of the user's code that raised the error, so that their bug is not taken for a wrong option."""
     if error.__cause__ and (place := _place_in_own_code(error.__cause__)):
         return place
     for frame in reversed(traceback.extract_tb(error.__traceback__)):

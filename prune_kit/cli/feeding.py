@@ -52,7 +52,7 @@ def spread_loaders(loaders: Any) -> Any:
 
 
 class Feed:
-    """The training data of `whole`, as inputs of its submodule called `network`. All that runs is a copy."""
+    """Gives the training data of `whole` as inputs of its submodule `network`. It runs only copies of the model."""
 
     def __init__(self, whole: nn.Module, network: str, data: LightningDataModule | None, trainer: Trainer) -> None:
         self._trainer, self._data, self._name = trainer, data, network
@@ -66,13 +66,17 @@ class Feed:
 
     def calls(self, count: int | None = None) -> Iterator[Any]:
         """The first `count` batches or all, read as they are needed, and spread over the whole of the data."""
-        take = self._way_in[0]
+        take = self._batch_to_call[0]
         return islice((call for batch in self.batches() if (call := take(batch)) is not None), count)
 
     def example(self, given: Example | None) -> Example:
-        """The `given` call, or else the first batch's. It also has what only training runs, and what is a teacher."""
-        example, usage = given or self._way_in[1], self._start[1]
-        if given and is_image_list(next(iter(self._way_in[1].args), None)) and all(map(is_images, given.args or [0])):
+        """The `given` call or the first batch's, with the training-only call and the modules outside the network."""
+        example, usage = given or self._batch_to_call[1], self._start[1]
+        if (
+            given
+            and is_image_list(next(iter(self._batch_to_call[1].args), None))
+            and all(map(is_images, given.args or [0]))
+        ):
             example = _as_list(given)
         return replace(example, training=usage.traced.training, outside=usage.traced.outside) if usage else example
 
@@ -89,7 +93,7 @@ class Feed:
         mode: Any = "max_size_cycle" if stage == "train" else "sequential"
         for batch, *_ in CombinedLoader(spread_loaders(loaders), mode):
             if batch is not None:
-                owners[0].trainer = trainer  # a validation since the last batch has put its own there
+                owners[0].trainer = trainer  # a validation in between may have attached its own trainer
                 trainer.training = stage == "train"
                 yield transferred(trainer, trainer.precision_plugin.convert_input(batch))
 
@@ -108,13 +112,13 @@ class Feed:
         if not (weights := [weight for weight in self._module.parameters() if weight.requires_grad]):
             return None
         self._trainer.optimizers = [torch.optim.SGD(weights)]  # it never steps, and only says which weights train
-        with suppress(ValueError):  # the step needs a real run, and the forward may still take the batch
+        with suppress(ValueError):  # the step may need a real run, so fall back on the forward
             return discover(self._trainer, self._name, batch, place, {})
         return None
 
     @cached_property
-    def _way_in(self) -> tuple[Callable[[Any], Any], Example]:
-        """How a batch becomes a call, and the first call. The forward comes first, since an export runs that."""
+    def _batch_to_call(self) -> tuple[Callable[[Any], Any], Example]:
+        """A function from a batch to a call, and the first call. The forward is preferred, since an export runs it."""
         (batch, usage), network = self._start, scratch_copy(self._network)
         if usage:
             take = partial(self._arguments, scratch_copy(self._module), usage)
@@ -125,11 +129,11 @@ class Feed:
                     and _passes_on(network, call, relative_name(name, self._name))
                 ):
                     return partial(take, name), call
-        elif self._outer is not self._network and (way := self._through_outer(batch)):
+        elif self._outer is not self._network and (way := self._inputs_from_outer(batch)):
             return way
         guesses = list(_calls_in(batch, network))
         if call := next(filter(partial(_runs, network), guesses), None):
-            if _answers_by_image(call, network):
+            if _takes_image_list(call, network):
                 return lambda one: _as_list(as_call(copied(one), call)), rows_of(_as_list(call), slice(1))
             return copied, call
         if usage and usage.receiver is not None:
@@ -141,8 +145,8 @@ class Feed:
             raise ValueError(f"A training batch holds no tensor: it is a {type(batch).__name__}.")
         return copied, guesses[0]
 
-    def _through_outer(self, batch: Any) -> tuple[Callable[[Any], Any], Example] | None:
-        """With no training_step to ask, a submodule gets what the forward around it passes on."""
+    def _inputs_from_outer(self, batch: Any) -> tuple[Callable[[Any], Any], Example] | None:
+        """Find a submodule's inputs by running the forward of the model around it, where there is no training_step."""
         name = next(name for name, module in named_modules(self._outer).items() if module is self._network)
         outer = scratch_copy(self._outer)
         if (entry := next(filter(partial(_runs, outer), _calls_in(batch, outer)), None)) is None:
@@ -156,7 +160,7 @@ class Feed:
     def _arguments(self, stand_in: nn.Module, usage: Usage, name: str, batch: Any) -> Example | None:
         """What training_step gives to the submodule `name`."""
         step, module = Example((batch,), call=Step(self._trainer, "", [usage.moment])), named_modules(stand_in)[name]
-        with replaced(module, forward=module.__call__):  # `self.forward(x)` would pass by the hook that looks
+        with replaced(module, forward=module.__call__):  # `self.forward(x)` would bypass the recording hook
             return arguments_of(stand_in, name, step)
 
 
@@ -178,7 +182,7 @@ def _runs(network: nn.Module, call: Example) -> bool:
     return False
 
 
-def _answers_by_image(call: Example, network: nn.Module) -> bool:
+def _takes_image_list(call: Example, network: nn.Module) -> bool:
     """Whether the network is a detector that takes a list of images. Only as a list can its batches be split."""
     if len(call.args) != 1 or not is_images(call.args[0]):
         return False

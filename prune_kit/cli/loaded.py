@@ -42,7 +42,7 @@ from prune_kit.storage.models import load
 from prune_kit.storage.paths import is_file, is_folder
 from prune_kit.storage.reading import read
 
-_MISFITS = (RuntimeError, AssertionError, ValueError, IndexError)
+_INPUT_ERRORS = (RuntimeError, AssertionError, ValueError, IndexError)
 _PRECISIONS = {"float32": "32-true", "float16": "16-true", "bfloat16": "bf16-true"}
 _WEIGHTS = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
 
@@ -96,7 +96,8 @@ class LoadedModel:
         """Whether the data's classes are known to be the model's: one config names both, or the names have matched."""
         self.precision = _PRECISIONS[dtype] if dtype else trainer_precision(model) if is_config else None
         if not data and (named := self.specs["data"]) and is_image_folder(named) and input_shape:
-            named["init_args"]["image_size"] = tuple(input_shape[-2:])  # only now: the old size chose the model's stem
+            # Set late, since the old size chose the model's stem.
+            named["init_args"]["image_size"] = tuple(input_shape[-2:])
         self.whole = _build(spec)
         from_hub = spec["class_path"] in (CLASSIFIER, HUB_MODEL) and is_hub_model(arguments.get("arch", ""))
         self.arch: str | None = arguments["arch"] if from_hub else None
@@ -136,9 +137,9 @@ class LoadedModel:
         return Feed(self.whole, name, self.data, new_trainer(self.device, self.precision, max_epochs=-1))
 
     def example_to_cut(self) -> Example:
-        """With what training shows of the model. A command that cuts nothing leaves the data closed, if it can."""
+        """The example, with what training_step shows of the model. It reads the data, so only a cut asks for it."""
         if not isinstance(self.whole, ImageClassifier | HubModel):
-            with suppress(FileNotFoundError):  # a cut that needs the data says so when it reads that
+            with suppress(FileNotFoundError):  # a cut that needs the data reports this later
                 return self.feed.example(self.example) if self.has_loader("train_dataloader") else self.example
         return self.example
 
@@ -178,7 +179,7 @@ class LoadedModel:
         )
         try:
             example.run(plain_copy(self.network))
-        except _MISFITS as error:
+        except _INPUT_ERRORS as error:
             if self._takes_tokens():
                 raise ValueError(
                     "The model takes token ids. Give it --data, such as a text file with --data.tokenizer, and no "
@@ -196,7 +197,7 @@ class LoadedModel:
             return False
         try:
             Example.of(torch.zeros(1, 4, dtype=torch.long)).run(plain_copy(self.network))
-        except _MISFITS:
+        except _INPUT_ERRORS:
             return False
         return True
 

@@ -96,7 +96,7 @@ def _fit_folder(
         classes = folder["classes"]
     elif keeps_head:
         classes = match_classes(labels or [], found)
-    else:  # outputs with no names can be told apart only if there is a folder for each
+    else:  # with no class names, there must be one folder for each output
         count = own.get("num_classes") if path == CLASSIFIER and not new_head else None
         classes = found if count in (None, len(found)) else None
     if classes is None:

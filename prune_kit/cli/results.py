@@ -22,7 +22,7 @@ from prune_kit.surgery.tensors import dense_shapes
 
 
 class SaveConfig(SaveConfigCallback):
-    """With no logger, or one with a fixed version, the folder may hold an earlier run's config or this one's input."""
+    """Saves the run's config without replacing an earlier one, or an input, that is in the same folder."""
 
     def __init__(self, *args: Any, outputs: Outputs, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -36,7 +36,7 @@ class SaveConfig(SaveConfigCallback):
 
 
 def checkpoints_for_best(callbacks: list[Callback]) -> list[ModelCheckpoint]:
-    """What a run lacks to save its best epoch, where only EarlyStopping monitors a metric."""
+    """The checkpoint callbacks to add so that the best epoch is saved, if only EarlyStopping monitors a metric."""
     savers = [each for each in callbacks if isinstance(each, ModelCheckpoint)]
     stopping = next((each for each in callbacks if isinstance(each, EarlyStopping) and each.strict), None)
     if stopping is None or any(saver.monitor for saver in savers):
@@ -60,7 +60,7 @@ class SavePruned(Callback):
         self._resumed_saver: dict[str, Any] = {}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """A resumed run gets a new folder, so ModelCheckpoint forgets the best score from before it."""
+        """Remember the best score so far, which ModelCheckpoint forgets because a resumed run gets a new folder."""
         states, saver = checkpoint.get("callbacks", {}), _monitoring(trainer)
         pruner = states.get(CALLBACK_KEY, {}).get("pruner", {})
         if saver and pruner.get("progress") == 1:
@@ -109,7 +109,7 @@ class SavePruned(Callback):
         return (min if saver.mode == "min" else max)(found, key=lambda best: best.score, default=None)
 
     def _unpruned(self, module: LightningModule) -> nn.Module:
-        """A model for `load`. A copy serves best, since it has the layers that `setup` or `configure_model` made."""
+        """A full-size model for `load`. A copy is best, since it has the layers of `setup` or `configure_model`."""
         if (spec := self._specs["model"]) and (dense_shapes(module) or module_edits(module).edits):
             return instantiate(LightningModule, spec)
         return plain_copy(module)

@@ -66,7 +66,7 @@ class _Runs(LightningCLI):
         self.config = parser.parse_args([self._verb, *self._args])
 
     def _parse_ckpt_path(self) -> None:
-        """Lightning would import whatever class a checkpoint names. Ours reach the parser as defaults instead."""
+        """Do nothing: Lightning would import any class that a checkpoint names. Our recipes become parser defaults."""
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self._verb]
@@ -178,7 +178,7 @@ class _Runs(LightningCLI):
 
 
 class _StopAtMinimum(Callback):
-    """Lightning acts on the request only once min_epochs and min_steps are both met."""
+    """Ends the run once min_epochs and min_steps are both met. Lightning delays a stop request until then."""
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.should_stop = True

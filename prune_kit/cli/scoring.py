@@ -52,14 +52,14 @@ class Validation:
             return "there is no validation data with labels"
         if isinstance(loaded.whole, LightningModule) and not is_overridden("validation_step", loaded.whole):
             return "the model has no validation_step"
-        if (misfit := self._misfit()) and isinstance(loaded.data, ImageData):
-            warnings.warn(f"The labels are not used, since {misfit}.", stacklevel=1)
+        if (mismatch := self._label_mismatch()) and isinstance(loaded.data, ImageData):
+            warnings.warn(f"The labels are not used, since {mismatch}.", stacklevel=1)
             if (spec := loaded.specs["data"]) and is_image_folder(spec):
-                spec["init_args"]["classes"] = []  # or the saved file would pass them off as the model's
-        return "--val_batches 0 leaves validation out" if self._batches == 0 else misfit
+                spec["init_args"]["classes"] = []  # or the saved file would record them as the model's classes
+        return "--val_batches 0 leaves validation out" if self._batches == 0 else mismatch
 
-    def _misfit(self) -> str | None:
-        """A module of the user's own knows their own data. The built-in data numbers its classes by itself."""
+    def _label_mismatch(self) -> str | None:
+        """Why the labels don't fit the model, or None. A user's module is trusted to fit the user's own data."""
         loaded, whole = self._loaded, self._loaded.whole
         named = loaded.data.num_classes if isinstance(loaded.data, ImageData) and not loaded.is_paired else None
         if isinstance(whole, LightningModule) and not isinstance(whole, Scored):

@@ -102,12 +102,12 @@ def search(
         answers: list[str] = []
         try:
             answers = _answers(found, loaded, calibration_batches, options)
-        except Exception as error:  # no part of a page is worth a finished search
+        except Exception as error:  # a fault in the page must not lose a finished search
             warnings.warn(f"The page shows no answers: {first_line(error)}", stacklevel=1)
         finally:
             _write(found, loaded, output, files, answers)
         return
-    if len(found.points) > 1:  # the finished points are worth keeping, but must not pass for a whole search
+    if len(found.points) > 1:  # keep the finished points, in a folder that marks them as incomplete
         _write(found, loaded, posixpath.join(output, "interrupted"), files, [])
     raise KeyboardInterrupt
 

@@ -38,7 +38,7 @@ def _has_settings(flag: str, args: Sequence[str]) -> bool:
 
 
 def _is_hub_name_or_folder(word: str) -> bool:
-    """A folder that is missing or holds no model counts too, so that the error is about it and not about a class."""
+    """Whether the word names a hub model or any folder, even a missing one, so that an error is about the folder."""
     if word.lower().endswith(CONFIGS) or word.startswith("{") or (path := Path(word)).is_file():
         return False
     return is_hub_model(word) or path.is_dir() or word.startswith((".", "/"))

@@ -139,7 +139,7 @@ def prune(
     calls = loaded.feed.calls(calibration_batches) if calibrated else None
     engine = pruned_copy(loaded.network, loaded.example_to_cut(), calls, **options)
     small, cut = engine.model, describe_cut(engine.summary(), trains_on=False)
-    if engine.was_interrupted:  # worth keeping, but it must not pass for the finished model
+    if engine.was_interrupted:  # keep the result, under a name that marks it as incomplete
         output = unused_name(f"{Path(output)}.pt" if as_folder else output, "interrupted")
         save_with_origin(loaded.whole_with(small), loaded.specs, output)
         print(*cut, f"The recovery was interrupted. Wrote {output}, with the best state that it had reached.", sep="\n")

@@ -19,13 +19,13 @@ COUNTS_COPIES = re.compile(r"groups$|group_size$|(^|_)rep(s|eats?)?$|_per_(kv|ke
 
 @dataclass(frozen=True)
 class Attribute:
-    """It shrinks in proportion to an axis that has these units, or FIXED, at its positions."""
+    """An integer attribute that shrinks in proportion to an axis. `units` has each position's unit, or FIXED."""
 
     source: Source
     units: Ids
 
     def value(self, keep: np.ndarray) -> int:
-        """`keep` has a last entry, for FIXED."""
+        """The value after a cut. `keep` is True for each unit that stays, and has one more entry for FIXED."""
         return self.source.value * int(keep[self.units].sum()) // len(self.units)
 
 
@@ -41,11 +41,15 @@ def read_only_elsewhere(module: nn.Module, attribute: str) -> bool:
 
 
 def following_attributes(channels: Channels, unit_of: Ids, is_head: np.ndarray) -> list[Attribute]:
-    """`unit_of` and `is_head` are by channel id. The rehearsal proves the result."""
+    """The attributes that must change with a cut. The trial shrink checks the result.
+
+    `unit_of` and `is_head` are indexed by channel id.
+    """
     found = {source: unit_of[ids] for source, ids in channels.sizes.items()}
     settled = channels.fixed_sizes
 
-    # These reach no op. The forward leaves them to other code, or a cache like that of einops passes an equal number.
+    # Some attributes reach no op: only other methods read them, or a cache such as that of einops passes an equal
+    # number. Match those by their name and value.
     heads = {(module, len(ids)): ids for module, ids in channels.factors if is_head[ids].all()}
     parts = {(module, len(ids)): ids for module, ids in channels.chunks}
     # A model may call `enable_gqa` on the example, and copy its key-value heads itself when it gets a mask.

@@ -115,7 +115,7 @@ class Call:
         self._declare_vector(bias, ids, self.ledger.biases)
 
     def declare_scale(self, scale: Tensor | None, ids: Ids | None) -> None:
-        """The same for a norm's scale, which `criterion="bn_scale"` also reads."""
+        """Like `declare_bias`, for a norm's scale, which `criterion="bn_scale"` also reads."""
         self._declare_vector(scale, ids, self.ledger.norm_scales)
 
     def _declare_vector(self, vector: Tensor | None, ids: Ids | None, record: set[str]) -> None:
@@ -125,19 +125,22 @@ class Call:
                 record.add(stored.name)
 
     def declare_macs(self, macs: int, *, along: Iterable[Ids | None] = ()) -> None:
-        """Multiply-adds, in the place of what PyTorch's FLOP counter sees.
+        """Declare the op's multiply-adds, which replace the count of PyTorch's FLOP counter.
 
-        They shrink with the weight that was declared last, or if any are given, with the widths `along`.
+        They shrink with the widths `along`, or if none are given, with the weight that was declared last.
         """
         self.macs.append((int(macs), self.weight, [ids for ids in along if ids is not None]))
 
     def declare_size(self, size: Any, ids: Ids | None) -> bool:
-        """The argument `size` is the number of `ids`. Returns whether it came from an attribute, which then follows."""
+        """Declare that the argument `size` is the number of channels in `ids`.
+
+        Returns True if it came from a module's attribute, which is then updated by each cut.
+        """
         ledger = self.ledger
         sources = tuple(
             source
             for source in (size.sources if isinstance(size, Number) else ())
-            # A cache may hold the equal number of a sibling, or of another model.
+            # A cache may return an equal number that came from a sibling module, or from another model.
             if source in ledger.sources
             and (is_within(source.module, [self.module]) or is_within(self.module, [source.module]))
         )
@@ -194,14 +197,14 @@ def channels_off(call: Call, tensor: Tensor, axes: Iterable[int], why: str) -> L
 
 
 def tie_blocks(call: Call, ids: Ids, blocks: int) -> Ids:
-    """Make equal blocks lose the same positions, so that they stay equal. Returns the ids of one block."""
+    """Couple equal blocks of channels, so that all lose the same positions. Returns the ids of one block."""
     rows = ids.reshape(blocks, -1)
     call.couple(rows[0], rows)
     return rows[0]
 
 
 def tie_runs(call: Call, ids: Ids, runs: int) -> Ids:
-    """Make each run of neighbouring channels go whole. Returns one id for each run."""
+    """Couple each run of neighbouring channels, so that it is removed as a whole. Returns one id for each run."""
     rows = ids.reshape(runs, -1)
     call.couple(rows[:, :1], rows)
     return rows[:, 0]

@@ -41,7 +41,7 @@ class Stored(NamedTuple):
 
 
 class Term(NamedTuple):
-    """MACs that grow with the product of `widths`. If `weight` is named, they are among its own."""
+    """MACs that grow with the product of `widths`. If `weight` is given, they count towards that weight's MACs."""
 
     macs: int
     widths: list[Ids]
@@ -57,13 +57,13 @@ class Product(NamedTuple):
     whole: Ids
     factors: list[Ids]
     inferred: int | None  # the factor that was given as -1
-    reason: str  # for when nothing tells the factors apart
+    reason: str  # why the channels stay whole, if no op shows which factor can be cut
 
 
 class Sharing(NamedTuple):
-    """Perhaps key-value heads, and the copies of them that the query heads use. Only later ops show that.
+    """A copy that may repeat key-value heads for their query heads. Later ops show whether it is attention.
 
-    `keys` is None for a single head. `grid` has the ids of all pairs, keys × copies, if they lie along one axis.
+    `keys` is None for a single key-value head. `grid` has the ids of all pairs, keys × copies, if they share an axis.
     """
 
     keys: Ids | None
@@ -94,25 +94,26 @@ class Channels:
         self.stored = WeakIdKeyDictionary({tensor: Stored(name) for name, tensor in tensors.items()})
         self.parameters = {name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
         self.magnitudes: dict[str, Magnitude] = {}
-        self.nonzero = WeakIdKeyDictionary()  # values that an epsilon keeps from zero
+        self.nonzero = WeakIdKeyDictionary()  # tensors to which an epsilon was added, so that they are never zero
         self.terms: list[Term] = []
         self.consumed: list[Ids] = []  # summed over by a product
         self.heads: list[Ids] = []
         self.unless_heads: list[tuple[Ids, str]] = []
-        self.if_used = WeakIdKeyDictionary()  # protections that wait for something to read a tensor
+        self.if_used = WeakIdKeyDictionary()  # protections that apply only if an op reads the tensor
         self.products: list[Product] = []
         self.sharings: list[Sharing] = []
         self.fixed_copies: dict[str, str] = {}  # modules whose key-value heads must keep all their copies, and why
-        self.copies: list[tuple[str, Ids]] = []  # those that can go, with the module that made them
-        self.factors: list[tuple[str, Ids]] = []  # with the module that made each
-        self.chunks: list[tuple[str, Ids]] = []  # one part of each, with the module that made it
-        # Integer attributes: all, and those that were the size of an axis, of a fixed axis, or a factor of a size.
+        self.copies: list[tuple[str, Ids]] = []  # copies of key-value heads that can be cut, by module
+        self.factors: list[tuple[str, Ids]] = []  # the factors of each reshape, by module
+        self.chunks: list[tuple[str, Ids]] = []  # the ids of one part of each `chunk`, by module
+        # All integer attributes. The next fields list those that were used as the size of an axis, as the size of a
+        # fixed axis, or as a factor of a size.
         self.sources: set[Source] = set()
         self.sizes: dict[Source, Ids] = {}
-        self.stated: dict[Source, Ids] = {}  # widths that only other code reads
+        self.stated: dict[Source, Ids] = {}  # attributes such as `num_features`, which the forward never reads
         self.fixed_sizes: set[Source] = set()
         self.multiples: list[tuple[tuple[Source, ...], Ids]] = []
-        self.unread_sources: set[Source] = set()  # by a forward, though another method reads them
+        self.unread_sources: set[Source] = set()  # attributes that only methods other than `forward` read
         self._activations = WeakIdKeyDictionary()
         self._links: list[tuple[Ids, Ids]] = []
 
@@ -142,7 +143,7 @@ class Channels:
         self.protections.append((ids, reason))
 
     def settle(self) -> None:
-        """Decide what had to wait for the end of the trace. Later protections change no decision."""
+        """Make the decisions that need the whole trace. Protections that are added later don't change them."""
         for source in sorted(self.fixed_sizes & self.sizes.keys(), key=str):
             name = f"{source.module}.{source.attribute}".removeprefix(".")
             self.protect(self.sizes.pop(source), f"the attribute {name} holds their width, and a fixed width too")

@@ -134,7 +134,7 @@ def restricted(graph: Graph, ties: list[Tie], reasons: Mapping[int, str]) -> Gra
 
 
 def _signatures(channels: Channels, root: Ids) -> np.ndarray:
-    """Units with the same sum of random keys sit on the same axes equally often."""
+    """A hash for each unit, which is equal for units that occur on the same axes equally often."""
     axes = [ids for labels in channels.owned.values() for ids in labels.values()]
     axes += [*channels.sizes.values(), *(ids for _, ids in channels.multiples)]
     axes += [ids for term in channels.terms for ids in term.widths]
@@ -145,9 +145,9 @@ def _signatures(channels: Channels, root: Ids) -> np.ndarray:
 
 
 def _reasons(channels: Channels, root: Ids, is_head: np.ndarray) -> tuple[list[str], Ids]:
-    """Why each root stays, as an index into the list, or FIXED for one that may go."""
+    """The reasons for protection, and for each root id an index into them, or FIXED if it can be removed."""
     protections = channels.protections + [(ids[~is_head[ids]], reason) for ids, reason in channels.unless_heads]
-    # A fixed width is often just the result of some other op, whose own reason says more.
+    # A fixed width is often caused by some other op, whose own reason is more useful.
     protections.sort(key=lambda protection: protection[1].endswith(FIXED_WIDTH))
     number = {reason: index for index, reason in enumerate(dict.fromkeys([UNREAD, *(why for _, why in protections)]))}
     reason_of = np.full(channels.count, number[UNREAD])

@@ -65,11 +65,14 @@ def _bound_follows(call: Call, ids: Ids, bound: Any) -> bool:
     if not isinstance(bound, int):
         return False
     follows = call.declare_size(bound, ids[:bound] if bound > 0 else ids[bound:])
-    return follows or _pins_only_the_end(call, ids, bound)
+    return follows or _protect_tail(call, ids, bound)
 
 
-def _pins_only_the_end(call: Call, ids: Ids, position: Any) -> bool:
-    """A position that counts from the end stays right while those after it stay, as a fused key and value do."""
+def _protect_tail(call: Call, ids: Ids, position: Any) -> bool:
+    """Protect the channels after a negative position, which then stays valid. Returns whether it is negative.
+
+    This serves a fused projection whose key and value are sliced from the end.
+    """
     if counts_back := isinstance(position, int) and position < 0:
         call.protect(ids[position:], SLICES)
     return counts_back
@@ -106,7 +109,7 @@ def index(call: Call) -> None:
         for ids in (labels[own] for own in range(axis, axis + _axes_taken(item)) if own in labels):
             if isinstance(item, slice) and (taken := _sliced(call, ids, item)) is not None:
                 moved[target] = taken
-            elif not _pins_only_the_end(call, ids, item):
+            elif not _protect_tail(call, ids, item):
                 call.protect(ids, SLICES)
         axis += _axes_taken(item)
         target += looked_up if isinstance(item, Tensor) else not isinstance(item, int)
@@ -115,7 +118,7 @@ def index(call: Call) -> None:
 
 @register_rule("setitem")
 def fill_rows(call: Call) -> None:
-    """`result[rows] = values`, as when regions are pooled level by level. The rehearsal shows if `result` follows."""
+    """The rule for `result[rows] = values`, as in multi-level ROI pooling. The trial shrink checks `result`'s width."""
     target, key, values = call.args
     is_rows = isinstance(key, Tensor) and key.ndim == 1 and isinstance(values, Tensor)
     if not is_rows or values.shape[1:] != target.shape[1:] or target in call.ledger.stored:

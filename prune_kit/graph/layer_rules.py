@@ -33,7 +33,8 @@ def weighted(call: Call) -> None:
 @register_rule("torchvision.deform_conv2d")
 def deformable(call: Call) -> None:
     source, weight, _, _, bias, *_, groups, offset_groups, _ = call.args
-    _layer(call, source, weight, bias if bias in call.ledger.stored else None, groups, False)  # else fresh zeros
+    # With no bias, the op is given a new tensor of zeros.
+    _layer(call, source, weight, bias if bias in call.ledger.stored else None, groups, False)
     if offset_groups > 1 and 1 in (labels := call.channels(source)):
         tie_blocks(call, labels[1], offset_groups)
     call.declare_macs(call.output.numel() * math.prod(weight.shape[1:]))
@@ -75,7 +76,7 @@ def _follow(call: Call, ids: Ids | None, vector: Tensor | None) -> None:
 
 
 def _counted_by(call: Call, attribute: str, ids: Ids | None) -> None:
-    """A norm's size follows its tensors. One that has none still checks its input against it, and warns."""
+    """Tie the size attribute of a norm with no tensors to its channels, since the norm warns if they differ."""
     if ids is not None and len(call.inputs) == 1:
         source = Source(call.module, attribute, None, len(ids))
         if source in call.ledger.sources:
@@ -118,7 +119,8 @@ def norm_along_axes(call: Call) -> None:
     else:
         axes = call.argument(2, "dim", 1) if call.name == "normalize" else 1
     channels_off(call, source, [axes] if isinstance(axes, int) else axes or range(source.ndim), STATISTICS)
-    call.emit(call.channels(source))  # the protected ones too, so that what they meet later stays for this reason
+    # Protected channels are passed on too, so that the channels that they meet later get the same reason.
+    call.emit(call.channels(source))
     call.protect_unread(STATISTICS)
 
 
@@ -139,7 +141,7 @@ def weight_norm(call: Call) -> None:
 
 @register_rule("embedding")
 def embedding(call: Call) -> None:
-    """A table is no layer. It is cut with the channels that it is added to, as a table of position biases is."""
+    """An embedding table is not scored. It is cut with the channels that it is added to."""
     labels = channels_off(call, call.argument(1, "weight"), [0], SLICES)
     if call.argument(3, "max_norm") is not None:
         call.protect(labels.get(1), STATISTICS)

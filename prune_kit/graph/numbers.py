@@ -24,7 +24,7 @@ class Source(NamedTuple):
 
 
 class Number(int):
-    """An attribute's value, or if not `direct`, a multiple or sum of those of `sources`. All else is a plain int."""
+    """An int that remembers its attribute. If not `direct`, it is a multiple or a sum of the attributes `sources`."""
 
     sources: tuple[Source, ...]
     direct: bool

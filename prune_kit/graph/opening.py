@@ -1,4 +1,4 @@
-"""Seeing into PyTorch's functions that are several layers in one call."""
+"""Traces the inside of PyTorch functions that run several layers in one call."""
 
 from __future__ import annotations
 

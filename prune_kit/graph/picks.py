@@ -1,4 +1,4 @@
-"""Makes two forwards pick the same rows, so that their outputs pair up though top-k and NMS would order them apart."""
+"""Makes top-k and NMS select the same rows in two forwards, so that their outputs can be compared row by row."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Picks(TorchFunctionMode):
         return self._same(("mask", index.shape), index) if is_mask else index
 
     def _same(self, kind: Any, picked: Any) -> Any:
-        """Picks pair up by their op and shape, in order. One that the leader never made stays as it is."""
+        """Record a selection, or return the leader's matching one, if it has one. They match by op, shape and order."""
         if self._leader is None:
             self._made[kind].append(substituted(picked, Tensor.clone))  # the forward may write to it
             return picked

@@ -88,7 +88,7 @@ def copy(call: Call) -> None:
 
 @register_rule(*(prefix + fill for prefix in ("", "new_") for fill in ("zeros", "ones", "empty", "full")))
 def fill(call: Call) -> None:
-    """A side whose size is held in an attribute can follow whatever it meets, as an RNN's first state does."""
+    """The rule for `zeros` and the like. An axis whose size is an attribute can be cut, as in an RNN's first state."""
     sizes = call.args
     if call.name.startswith("new_"):
         call.channels(sizes[0])

@@ -128,7 +128,8 @@ def expand(call: Call) -> None:
         if before[axis] > 1:
             own = call.channels(source).get(axis - added)
             labels[axis] = copied(call, own, sizes[axis], before[axis], interleaved=False)
-        else:  # a plain number may come from the queries' shape, and the rehearsal shows whether it does
+        else:
+            # A plain number may come from the queries' shape. The trial shrink shows whether it does.
             labels[axis] = stated[axis] if axis in stated else call.ledger.new(after[axis])
             share(call, labels.get(axis - 1), labels[axis], stated=axis in stated)
     call.emit(labels | stated)

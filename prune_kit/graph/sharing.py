@@ -19,7 +19,7 @@ def may_copy_heads(call: Call, source: Tensor, axis: int) -> bool:
 
 
 def share(call: Call, keys: Ids | None, copies: Ids, grid: Ids | None = None, *, stated: bool = False) -> None:
-    """Each of `keys` is used once for each of `copies`. None stands for a single key-value head."""
+    """Record that each of `keys` is used once for each of `copies`. `keys` is None for a single key-value head."""
     call.ledger.sharings.append(Sharing(keys, copies, grid, call.module, call.place, stated))
 
 

@@ -57,7 +57,7 @@ def _takes_hooks(module: Any) -> TypeGuard[nn.Module]:
 
 
 def _submodule(module: nn.Module, name: str) -> nn.Module | None:
-    """A feature extractor flattens its backbone's Sequentials, and their names with them."""
+    """Find a submodule, also under the flattened name that a timm feature extractor gives it, such as `layers_0`."""
     for spelling in (name, name.replace(".", "_", 1)):
         with suppress(AttributeError):
             return module.get_submodule(spelling)

@@ -45,7 +45,7 @@ class Stored:
 
 @dataclass(frozen=True, eq=False)
 class OpCall:
-    """One op. In its arguments, tensors have given way to `Value` and `Stored`; any that are left are constants."""
+    """One op. In its arguments, `Value` and `Stored` replace the tensors. Any remaining tensor is a constant."""
 
     op: Callable[..., Any]
     name: str
@@ -83,7 +83,7 @@ def substituted(value: Any, substitute: Callable[[Any], Any]) -> Any:
 
 
 class Tape(OpenMode):
-    """Records `example` on `model`, which must be ours to run. `calls` are in the order in which they began."""
+    """Records the ops of `example` on `model`, which must be a copy. `calls` are in the order in which they began."""
 
     def __init__(self, model: nn.Module, example: Example) -> None:
         super().__init__()
@@ -185,7 +185,7 @@ class Tape(OpenMode):
 
     @cached_property
     def live_bytes(self) -> np.ndarray:
-        """What is held just before each step."""
+        """The bytes of activations that are still needed just before each step."""
         changes = np.zeros(len(self.steps) + 2)
         for value, readers in self.readers.items():
             if readers:
@@ -194,7 +194,7 @@ class Tape(OpenMode):
 
     @property
     def written_bytes(self) -> int:
-        """About what a backward pass keeps."""
+        """An estimate of the bytes that autograd keeps for the backward pass."""
         return sum(value.bytes for step in self.steps if not step.aliases for value in step.outputs)
 
     @property

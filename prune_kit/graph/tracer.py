@@ -29,7 +29,7 @@ from prune_kit.model.example import Example
 from prune_kit.model.naming import is_within
 from prune_kit.model.nested import tensors_in
 
-# These read a tensor's description, not its values. A width that leaks through them is found by the rehearsal.
+# These ops read a tensor's metadata, not its values. The trial shrink finds code that depends on a width read so.
 DESCRIPTIONS = {"size", "dim", "ndimension", "numel", "nelement", "len", "stride", "element_size", "get_device", "hash"}
 SIZED_OPS = {"view", "reshape", "unflatten", "expand"}
 MEASURING_OPS = {"shape", "size"}
@@ -46,9 +46,9 @@ class Step(NamedTuple):
 
 
 class Tracer(OpenMode):
-    """Collects coupled channels and MACs over one or more runs of a model that is ours to change.
+    """Collects coupled channels and MACs over one or more runs of a model, which must be a copy.
 
-    `outside` names submodules that run but are no part of the network, such as a teacher: they cost nothing.
+    `outside` names submodules that run but are no part of the network, such as a teacher. Their MACs don't count.
     """
 
     def __init__(self, model: nn.Module, outside: Collection[str] = ()) -> None:
@@ -78,7 +78,7 @@ class Tracer(OpenMode):
         if count_macs and not all(is_within(name, self.outside) for name in scripted):
             channels.macs += (self._flops() - self._seen_flops) // 2
         self._protect(plain_tensors(output), OUTPUT)
-        # What a model keeps in an object of its own, such as a key-value cache, goes back to the same model.
+        # Heads may be cut in a returned object such as a key-value cache, since only the same model reads it again.
         channels.unless_heads += [
             (ids, OUTPUT) for held in tensors_in(output) for ids in channels.labels(held).values()
         ]

@@ -34,7 +34,7 @@ class TimingCache:
         return {op: value for op, value in saved if isinstance(value, float) and 0 < value < math.inf}
 
     def save(self) -> None:
-        """Keeps what another process has added meanwhile."""
+        """Write the timings, and keep those that another process has added meanwhile."""
         try:
             with atomic_write(self._path) as temporary:
                 temporary.write_text(json.dumps({"setting": self._setting, "seconds": self._read() | self.seconds}))
@@ -52,7 +52,7 @@ def _setting(device: torch.device) -> dict[str, Any]:
         "deterministic": torch.are_deterministic_algorithms_enabled(),
     }
     if device.type != "cuda":
-        # A home folder is often shared between unlike machines, and PyTorch does not name the processor.
+        # Different machines often share a home folder, and PyTorch does not name the processor.
         host = [platform.node(), torch.backends.cpu.get_cpu_capability()]
         return setting | {"host": host, "threads": torch.get_num_threads(), "mkldnn": torch.backends.mkldnn.enabled}
     cudnn: Any = torch.backends.cudnn

@@ -9,13 +9,13 @@ import numpy as np
 from prune_kit.latency.workload import BYTES, CALL, MACS, TILES, WEIGHTED_KINDS, Workload, stepped
 from prune_kit.model.naming import is_within
 
-# How hard a fit is held to its prior, next to a measurement's relative error.
+# Regularisation: the weight of a fit's prior, relative to a measurement's relative error.
 PULL_TO_KIND = 0.1
 PULL_TO_EVEN_SPLIT = 0.02
 
 
 class LatencyModel:
-    """Covers the ops that depend on a width. The rest, and the host's share, show in timings of whole models."""
+    """Predicts the time of the ops that depend on a width. Other ops and launch overhead are not included."""
 
     def __init__(self, workload: Workload, costs: np.ndarray) -> None:
         self.workload, self.costs = workload, costs
@@ -33,7 +33,7 @@ class LatencyModel:
         return self.total(before) - self.total(after)
 
     def unit_costs(self, kept: np.ndarray, groups: np.ndarray, upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
-        """The seconds that a unit saves on each step. Between the hardware's own steps, that is nothing or less."""
+        """Seconds saved per unit by each cut from `upper` to `lower`. Within a hardware tile, that is zero or less."""
         saved = np.zeros(len(groups))
         for group in np.unique(groups):
             own, touched = groups == group, self._pairs_of_group[group]
@@ -48,13 +48,13 @@ class LatencyModel:
         return LatencyModel(self.workload, self.costs * stays[:, None])
 
     def fused(self) -> LatencyModel:
-        """For a compiler that makes one pass over memory out of each run of ops between two weighted ones."""
+        """The model under a compiler that fuses the ops between two weighted ops into one pass over memory."""
         weighted = self.workload.of_kind(WEIGHTED_KINDS)
         return LatencyModel(self.workload, self.costs * (weighted | np.append(True, weighted[:-1]))[:, None])
 
 
 def fit_to_ops(workload: Workload, probes: Sequence[np.ndarray], seconds: np.ndarray) -> LatencyModel:
-    """`seconds[probe, op]` is NaN where unknown. Ops of a kind share their steps; each then scales its own costs."""
+    """Fit a cost for each kind of op, then scale it for each op. `seconds[probe, op]` is NaN where unknown."""
     features, known = np.stack([workload.features(kept) for kept in probes]), np.isfinite(seconds)
     costs = np.zeros(features.shape[1:])
     for kind in {op.kind for op in workload.ops}:
@@ -71,7 +71,7 @@ def fit_to_ops(workload: Workload, probes: Sequence[np.ndarray], seconds: np.nda
 
 
 def fit_to_totals(workload: Workload, probes: Sequence[np.ndarray], seconds: np.ndarray) -> LatencyModel:
-    """For a runtime that only times whole models, dense first: a few costs, and the tile that fits best."""
+    """Fit a few costs and a tile size to timings of whole models. The first probe is the dense model."""
     features = np.stack([workload.features(kept) for kept in probes])
     families = [workload.of_kind(kinds) for kinds in (["pointwise", "dense"], ["grouped"], ["depthwise"])]
     fits = []
@@ -85,7 +85,7 @@ def fit_to_totals(workload: Workload, probes: Sequence[np.ndarray], seconds: np.
         costs = np.zeros(features.shape[1:])
         for (ops, column), cost in zip(cells, prior * scales[:-1]):
             costs[ops, column] = cost
-        # What those few costs can't explain is spread over the ops, as thinly as it can be.
+        # The remaining error is spread over the ops, by the smallest correction that explains it.
         fractions = np.column_stack([(features * costs).sum(2), parts[:, -1] * scales[-1]]) / seconds[:, None]
         misfit = 1 - fractions.sum(1)
         weights = np.linalg.solve(fractions @ fractions.T + PULL_TO_EVEN_SPLIT**2 * np.eye(len(probes)), misfit)

@@ -69,7 +69,7 @@ class _OpTimer(OpenMode):
 
 
 def op_seconds(op: Callable[[], object], device: torch.device) -> float:
-    """The least of a few runs of an op that is already warm."""
+    """The shortest time of a few runs of an op that is already warmed up."""
     samples: list[float] = []
     while len(samples) < REPEATS and sum(samples) < ENOUGH_SECONDS:
         samples.append(_gpu_seconds(op, device) if device.type == "cuda" else wall_seconds(op, device))
@@ -77,7 +77,7 @@ def op_seconds(op: Callable[[], object], device: torch.device) -> float:
 
 
 def _gpu_seconds(op: Callable[[], object], device: torch.device, calls: int = 3) -> float:
-    """The GPU spins while the host queues the calls, so the time to launch them stays out."""
+    """Time an op without its launch overhead, by keeping the GPU busy while the CPU queues the calls."""
     with torch.cuda.device(device):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         spin_gpu(QUEUEING_CYCLES)

@@ -20,7 +20,7 @@ from prune_kit.runtimes.timing import Clock, compare
 
 
 class Timer:
-    """All searches on one model can share it. Use it inside `running`."""
+    """Times cuts of one model against the dense model. Several searches can share it. Use it inside `running`."""
 
     def __init__(self, model: nn.Module, example: Example, graph: Graph | None, runtime: RuntimeOption) -> None:
         self.backend, self._graph = Runtime.of(runtime).backend(model), graph

@@ -24,7 +24,7 @@ class Variants:
         if example.outside:
             for name, module in self.dense.named_modules():
                 if is_within(name, example.outside) and not is_within(name.rpartition(".")[0], example.outside):
-                    module.forward = _Remembered(module.forward)
+                    module.forward = _CachedForward(module.forward)
             example.run(self.dense)
 
     def edited(self, plan: Plan) -> nn.Module:
@@ -32,7 +32,7 @@ class Variants:
         return model
 
     def narrowed(self, kept: np.ndarray, base: Plan | None = None) -> nn.Module:
-        """Which units stay makes no difference to the time, so the first of each group do."""
+        """A copy with `kept` units in each group. It keeps the first ones, since the choice doesn't affect time."""
         graph, model = self._graph, self.edited(base or Plan())
         assert graph is not None
         ends = graph.starts + kept
@@ -53,8 +53,8 @@ class _Called(nn.Module):
         return self.call(self.model, *args, **kwargs)
 
 
-class _Remembered:
-    """Stands in for the forward of what is no part of the network, such as a teacher, so that it takes no time."""
+class _CachedForward:
+    """Caches the outputs of a module outside the network, such as a teacher, so that its time is not measured."""
 
     def __init__(self, forward: Callable[..., Any]) -> None:
         self._forward = forward

@@ -20,7 +20,7 @@ from prune_kit.graph.tracer import Tracer
 from prune_kit.model.example import Example
 from prune_kit.model.nested import tensors_in
 
-# Hardware has two kinds of step: a width is padded to whole tiles, or a slower kernel runs when it is not a multiple.
+# Time is not smooth in a width: hardware pads it to whole tiles, or runs a slower kernel if it is not aligned.
 TILES = (1, 8, 16, 32, 64, 128)
 ALIGNMENTS = (8, 16, 32, 64)
 VARIANTS = len(TILES) + len(ALIGNMENTS)
@@ -43,7 +43,7 @@ class Op:
     occurrence: int  # how many calls of that name came before
     module: str
     kind: str
-    settings: str  # all but the shapes that its time depends on
+    settings: str  # everything that its time depends on, other than the shapes
     operands: list[Operand]
 
     def shapes(self, widths: np.ndarray) -> list[Shape]:
@@ -60,7 +60,7 @@ class _Seen(NamedTuple):
     kind: str
     settings: str
     macs: int
-    tensors: list[tuple[Shape, int, Labels]]  # with the bytes in an element
+    tensors: list[tuple[Shape, int, Labels]]  # shape, bytes per element, and channel ids
 
 
 class _Recorder(Tracer):
@@ -113,7 +113,7 @@ class Workload:
         recorder = _Recorder(model)
         recorder.run(example.run, count_macs=True)
         group_of = np.append(graph.group_of_unit, FIXED)[units_by_id(graph, recorder.channels)] + 1
-        # A width is its count of fixed positions, then of positions in each group.
+        # A width is stored as its number of fixed positions, followed by its number of positions in each group.
         widths = {(1, *[0] * len(graph.groups)): NO_WIDTH}
 
         def width_of(ids: Ids) -> int:
@@ -148,7 +148,7 @@ class Workload:
         return self._fixed + self.per_unit @ kept
 
     def features(self, kept: np.ndarray) -> np.ndarray:
-        """For each op: one call, then its MACs and its bytes under each kind of step."""
+        """For each op: 1 for the call, then its MACs and its bytes for each tile size and alignment."""
         features = np.zeros((len(self.ops), BYTES.stop))
         features[:, CALL] = 1
         np.add.at(features, self._cells, self._amounts * stepped(self.widths(kept)[self.pairs], self.pairs)[self._pair])
@@ -165,7 +165,10 @@ class Workload:
 
 
 def stepped(widths: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """For [..., pairs, 2] widths: their product when padded to each tile, then where it misses each alignment."""
+    """The product of each pair of `widths`, [..., pairs, 2], padded to each tile size.
+
+    Then, for each alignment, the unpadded product if a width is not a multiple of it, and else 0.
+    """
     widths, real = widths.round()[..., None], (pairs != NO_WIDTH)[..., None]
     padded = np.where(real, np.ceil(widths / TILES) * TILES, 1).prod(-2)
     missed = (real & (widths % ALIGNMENTS != 0)).any(-2)

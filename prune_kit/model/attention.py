@@ -13,7 +13,10 @@ SIGNATURE = inspect.signature(F.multi_head_attention_forward)
 
 
 class NarrowAttention(nn.MultiheadAttention):
-    """Has the arguments, results and `state_dict` keys of its base, whose code takes the two widths to be equal."""
+    """`nn.MultiheadAttention` whose heads together may be narrower than its embedding.
+
+    It has the same arguments, results and `state_dict` keys.
+    """
 
     def forward(
         self,

@@ -1,4 +1,4 @@
-"""Functions that refer to parts of a model. `copy.deepcopy` shares them, so a copy's hook would serve the original."""
+"""Copies functions that refer to parts of a model. `copy.deepcopy` shares them, so a hook would act on the original."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ _SCALARS, _TABLES = {str, int, bool, float, type(None)}, {dict, OrderedDict, set
 _RESOURCES = (Dataset, DataLoader, io.IOBase, threading.Thread, ModuleType)
 
 
-# What an object holds, as bits.
+# Bit flags for what an object contains.
 _NOTHING, _RESOURCE, _MODEL_PART = 0, 1, 2
 
 
@@ -39,7 +39,7 @@ class Contents:
         self.mutable: dict[int, Any] = {}
         self.empty: dict[int, Any] = {}
         self._replaced = replaced
-        self._seen: dict[int, tuple[Any, int]] = {}  # holding each object keeps its id its own
+        self._seen: dict[int, tuple[Any, int]] = {}  # the reference stops Python from reusing the object's id
         self._visit(model)
 
     def _visit(self, value: Any) -> int:
@@ -78,7 +78,7 @@ class Contents:
         return holds
 
     def _visit_module(self, module: nn.Module) -> int:
-        """Most of what a module holds is numbers and empty tables of hooks, and copies are made by the dozen."""
+        """A fast path for modules, whose attributes are mostly numbers and empty tables of hooks."""
         self.mutable[id(vars(module))] = vars(module)
         for value in vars(module).values():
             if type(value) in _TABLES and not value and id(value) not in self._replaced:
@@ -92,7 +92,7 @@ class Contents:
             return _NOTHING
         try:
             recipe = value.__reduce_ex__(4)
-        except Exception:  # each kind of resource refuses in its own way
+        except Exception:  # each kind of resource raises its own error
             return _RESOURCE
         if isinstance(recipe, str):
             return _NOTHING

@@ -65,7 +65,8 @@ def _uncompile(module: nn.Module, memo: dict[int, Any]) -> None:
             delattr(module, name)
         else:
             setattr(module, name, copy.deepcopy(original, memo))
-    if vars(module).get("_compiler_ctx"):  # Lightning's note that the methods above are compiled
+    # Lightning's flag for a compiled module.
+    if vars(module).get("_compiler_ctx"):
         vars(module)["_compiler_ctx"] = None
 
 

@@ -80,7 +80,7 @@ class Example:
 def training_calls(
     example: Example, model: nn.Module, run: Callable[[Example, nn.Module], Any] = Example.run
 ) -> tuple[list[Example], str | None]:
-    """Put `model`, which must be ours, in training mode. Returns the calls that it runs, or why it runs none."""
+    """Switch `model`, a copy, to training mode. Returns the calls that run in that mode, or why none does."""
     enter_training(model)
     ran, failure = [], None
     for call in filter(None, (example, example.training)):

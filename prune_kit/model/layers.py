@@ -19,7 +19,7 @@ from prune_kit.ops import FilterSums, filter_l1
 
 
 class Magnitude(NamedTuple):
-    """Under weight norm: the tensor with the norm of each slice along `axis`, which is -1 for one norm in all."""
+    """The magnitude tensor of weight norm, which has the norm of each slice along `axis`, or a single norm for -1."""
 
     name: str
     axis: int
@@ -77,7 +77,7 @@ def folded(tensors: Mapping[str, Tensor], layers: Sequence[Layer]) -> dict[str, 
 
 
 def find_layers(model: nn.Module, outside: Sequence[str]) -> tuple[list[Layer], list[str]]:
-    """Each weight of PyTorch's own layers once, and the layers that have none to mask because they compute theirs."""
+    """The weights of PyTorch's own layers, each listed once, and the names of layers whose weight is computed."""
     layers: dict[int, Layer] = {}
     computed: list[str] = []
     for name, module in named_modules(model).items():

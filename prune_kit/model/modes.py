@@ -54,9 +54,9 @@ def enter_training(model: nn.Module) -> None:
 
 @contextmanager
 def full_precision(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
-    """Float32 means float32, whatever autocast or TF32 setting the caller has: a least-squares fit needs every bit.
+    """Turn off autocast and TF32, since a least-squares fit needs full float32 precision.
 
-    `tf32` suits a forward that only compares cuts, and is several times as fast on an NVIDIA GPU.
+    `tf32` allows TF32, which is enough to compare cuts, and is several times as fast on an NVIDIA GPU.
     """
     backends: Any = torch.backends
     with ExitStack() as undo, torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):

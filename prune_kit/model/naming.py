@@ -21,7 +21,7 @@ def plain_name(name: str) -> str:
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """A compiled wrapper gives way to the module inside it, which comes later under the same plain name."""
+    """The modules by plain name. The module inside a compiled wrapper replaces that wrapper."""
     return {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
 
 

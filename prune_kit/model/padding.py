@@ -30,10 +30,10 @@ def _may_be_padding(name: str, mask: Any) -> bool:
 
 
 def real_positions(name: str, mask: Any) -> Tensor | None:
-    """True where a [samples, length] mask has a token. None if it marks no padding, which lies at the ends of a row.
+    """True where a [samples, length] mask has a token, or None if it marks no padding at the ends of its rows.
 
-    An `attention_mask` has 1 at a token, and a `key_padding_mask` 0. Other masks differ in that, so the edge that all
-    rows share tells.
+    An `attention_mask` has 1 at a token, and a `key_padding_mask` 0. For other masks, the value at the edge that all
+    rows share is taken to mean a token.
     """
     if not _may_be_padding(name, mask):
         return None
@@ -50,7 +50,7 @@ def real_positions(name: str, mask: Any) -> Tensor | None:
 
 
 def marks_padding(name: str, mask: Any) -> bool:
-    """Whether its values too are a padding mask's: two at most, with one change in each row. A label's are not."""
+    """Whether `mask` looks like a padding mask and not like labels: at most two values, and one change per row."""
     if not _may_be_padding(name, mask):
         return False
     return len(mask.unique()) <= 2 and bool((mask[:, 1:] != mask[:, :-1]).sum(1).max() <= 1)

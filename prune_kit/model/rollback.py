@@ -13,9 +13,9 @@ from prune_kit.compat.fsdp import local
 
 
 class Rollback(ExitStack):
-    """A block that puts things back if it raises. Call a `keep_` method, or `callback`, before each change.
+    """A context manager that undoes changes if its block raises. Call a `keep_` method or `callback` before each.
 
-    Things are put back in the reverse order. They stay the same objects, so optimizers and ties still hold.
+    Changes are undone in reverse order. Objects keep their identity, so optimizers and tied weights still work.
     """
 
     def __exit__(self, *exception: Any) -> bool:
@@ -24,16 +24,16 @@ class Rollback(ExitStack):
         return bool(super().__exit__(*exception))
 
     def keep_entries(self, table: dict[Any, Any]) -> None:
-        """Which keys a dict has, and which object under each. For an object's attributes, pass `vars` of it."""
+        """Remember a dict's keys and values. For an object's attributes, pass `vars` of it."""
         self.callback(_refill, table, dict(table))
 
     def keep_values(self, tensors: Iterable[Tensor]) -> None:
-        """For tensors that are written to in place. This copies them."""
+        """Remember a copy of tensors that will be changed in place."""
         held = [local(tensor.detach()) for tensor in tensors]
         self.callback(_write_back, held, [tensor.clone() for tensor in held])
 
     def keep_structure(self, model: nn.Module) -> None:
-        """For what a Plan changes: modules, hooks, numbers and each tensor's memory. No tensor is copied."""
+        """Remember what a Plan changes: modules, hooks, numbers and each tensor's storage. No tensor is copied."""
         for module in model.modules():
             self.callback(object.__setattr__, module, "__class__", type(module))
             for table in (vars(module), *vars(module).values()):

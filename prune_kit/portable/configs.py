@@ -1,4 +1,4 @@
-"""All that the configs within one model can describe, and the description of a given cut."""
+"""Finds the cuts that a model's Hugging Face configs can describe, and the config changes for a given cut."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from prune_kit.surgery.plan import Plan
 
 
 class Configs:
-    """Those of the outermost Hugging Face models in `model`. A cut is described by the fields found so far."""
+    """The configs of the outermost Hugging Face models in `model`.
+
+    Call `restricted` and `stacks` first: they find the fields with which `described` describes a cut.
+    """
 
     def __init__(self, model: nn.Module, example: Example) -> None:
         names = [name for name in map(plain_name, pretrained_models(model)) if not is_within(name, example.outside)]
@@ -34,12 +37,12 @@ class Configs:
             )
         self._example = example
         self._earlier = {name: Trials(model, name, example).earlier for name in self._names}
-        self._sharers = {name: _sharers(named_modules(model)[name]) for name in self._names}
+        self._config_paths = {name: _config_paths(named_modules(model)[name]) for name in self._names}
         self._widths: dict[str, tuple[Graph, list[WidthField]]] = {}
         self._stacks: dict[str, list[Stack]] = {}
 
     def restricted(self, model: nn.Module, graph: Graph) -> Graph:
-        """The graph with only the groups that a field describes, tied as the field ties them."""
+        """The graph in which only groups with a config field can be cut, and those of one field are cut equally."""
         reasons = dict.fromkeys(range(len(graph.groups)), NO_FIELD)
         for name in self._names:
             fields, faults = find_width_fields(Trials(model, name, self._example), graph)
@@ -53,12 +56,12 @@ class Configs:
         return [stack for own in self._stacks.values() for stack in own]
 
     def described(self, plan: Plan) -> Plan:
-        """The plan, and for each model that it cuts, the config that gives the result."""
+        """The plan, with a `Describe` edit that holds the new config values for each model that it cuts."""
         edits = [
             Describe(f"{name}.{inner}".strip("."), own)
             for name in self._names
             if (changes := self._changes(name, plan))
-            for inner, path in self._sharers[name].items()
+            for inner, path in self._config_paths[name].items()
             if (own := _under(path, self._earlier[name] | changes))
         ]
         return replace(plan, edits=(*plan.edits, *edits))
@@ -81,8 +84,8 @@ class Configs:
                 raise ShrinkError(f"with {changes} in the config, {fault}", "Leave out portable=True.")
 
 
-def _sharers(model: Any) -> dict[str, str]:
-    """Inner models can be saved too. This gives each one's name, and the path to its config within the outer one."""
+def _config_paths(model: Any) -> dict[str, str]:
+    """For each inner model, which can be saved alone, the path to its config within the outer config."""
     paths = {id(model.config): ""} | {id(value): f"{key}." for key, value in vars(model.config).items()}
     inner = pretrained_models(model).items()
     return {plain_name(name): paths[id(one.config)] for name, one in inner if id(one.config) in paths}

@@ -1,4 +1,4 @@
-"""The proof that a model which is built from a changed config is the pruned one."""
+"""Checks that the model which a changed config builds is equal to the pruned model."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from prune_kit.surgery.renumbering import removed_in, with_gaps, without_gaps
 
 
 def rebuilding_fault(root: nn.Module, name: str, example: Example, plan: Plan, changes: Changes) -> str | None:
-    """How the model `name` within `root`, under `plan`, differs from the one that its config gives under `changes`."""
+    """How the submodel `name`, cut by `plan`, differs from the one built from its config with `changes`, or None."""
     cut = scratch_copy(root).float()
     with torch.no_grad():
         fill_zeros(named_tensors(cut))
@@ -31,7 +31,7 @@ def rebuilding_fault(root: nn.Module, name: str, example: Example, plan: Plan, c
     try:
         with quietly():
             rebuilt = built_like(inner, changed_config(inner.config, changes)).float()
-        if found := difference(inner, rebuilt) or _other_setting(inner, rebuilt):
+        if found := difference(inner, rebuilt) or _changed_setting(inner, rebuilt):
             return found
         _fill(rebuilt, inner)
         other, example, picks = scratch_copy(cut, {id(inner): rebuilt}), varied(example), Picks()
@@ -48,7 +48,7 @@ def rebuilding_fault(root: nn.Module, name: str, example: Example, plan: Plan, c
 
 
 def _outputs(root: nn.Module, inner: nn.Module, example: Example) -> list[Tensor]:
-    """The inner model's too, since a module around it may return no more than a loss."""
+    """The outputs of `root` and of `inner`, since `root` may return only a loss."""
     seen: list[Tensor] = []
     inner.register_forward_hook(lambda _, __, output: seen.extend(plain_tensors(output)))
     with full_precision(device_of(root)):
@@ -56,21 +56,24 @@ def _outputs(root: nn.Module, inner: nn.Module, example: Example) -> list[Tensor
 
 
 def _fill(rebuilt: nn.Module, model: nn.Module) -> None:
-    """As `from_pretrained` does: buffers that are not saved are the constructor's own."""
+    """Load `model`'s weights into `rebuilt`. As in `from_pretrained`, unsaved buffers keep the constructor's values."""
     removed = removed_in(model)
     state = {without_gaps(plain_name(key), removed): value for key, value in model.state_dict().items()}
     rebuilt.load_state_dict(state, strict=False, assign=True)
     rebuilt.to(device_of(model))
     own = named_modules(model)
     kept = {without_gaps(name, removed) for name in own if name not in removed}
-    for name in named_modules(rebuilt).keys() - kept:  # a part that a constructor's switch left out
+    for name in named_modules(rebuilt).keys() - kept:  # remove the parts that the original was built without
         parent, _, child = name.rpartition(".")
         if parent in kept and getattr(own[with_gaps(parent, removed)], child, 0) is None:
             setattr(rebuilt.get_submodule(parent), child, None)
 
 
-def _other_setting(model: nn.Module, rebuilt: nn.Module) -> str | None:
-    """A layer that moves up may get another window or role there, which a short example would not show."""
+def _changed_setting(model: nn.Module, rebuilt: nn.Module) -> str | None:
+    """Describe a setting, such as a sliding window, that a layer would change by moving to a lower index.
+
+    A short example would not show that difference in the outputs.
+    """
     removed, others = removed_in(model), named_modules(rebuilt)
     for name, module in named_modules(model).items():
         if name in removed or (moved := without_gaps(name, removed)) == name or moved not in others:

@@ -17,10 +17,10 @@ from prune_kit.surgery.plan import Plan
 
 @dataclass(frozen=True)
 class Stack:
-    """The field `path` counts these `layers`. Each of the fields `lists` has an entry for each layer.
+    """A list of `layers`, whose length is the config field `path`. Each of the fields `lists` has an entry per layer.
 
-    The fields `derived` are unset, for the config to work them out again. `removals` are for the layers that can go,
-    and `faults` say why each of the others can't.
+    The fields `derived` are unset, so that the config computes them again. `removals` has the edit for each layer that
+    can be removed, and `faults` the reason for each that can't.
     """
 
     path: str
@@ -47,18 +47,18 @@ def find_stacks(trials: Trials, tape: Tape) -> list[Stack]:
         if (alike := [name for name, layers in lists.items() if len(layers) == count and name not in stacks]) and (
             found := _counted_by(trials, path, {name: lists[name] for name in alike})
         ):
-            stacks[found.layers[0].rpartition(".")[0]] = _proven(trials, tape, found)
+            stacks[found.layers[0].rpartition(".")[0]] = _with_removals(trials, tape, found)
     return list(stacks.values())
 
 
 def _counted_by(trials: Trials, path: str, lists: dict[str, tuple[str, ...]]) -> Stack | None:
-    """The list whose last layer goes when the field is one less, if nothing else changes."""
+    """The stack that the field `path` counts: lowering the field by one must remove only that stack's last layer."""
     count, parent = field_at(trials.fields, path), path.rpartition(".")[0]
     siblings = field_at(trials.fields, parent) if parent else trials.fields
     items = siblings.items() if isinstance(siblings, dict) else ()
     beside = {f"{parent}.{key}".lstrip("."): value for key, value in items if isinstance(value, list)}
     each = {key: value for key, value in beside.items() if len(value) == count}
-    # A list may be as long by chance. One that the config works out, such as its last layer's name, is worked out anew.
+    # A list may have that length by chance. A list that the config computes is unset, to be computed again.
     derived = tuple(key for key in beside if key not in each and trials.is_derived(key))
     for own, unset in [(each, ()), *[({}, ())] * bool(each), *[(each, derived)] * bool(derived)]:
         for layers in lists.values():
@@ -69,8 +69,11 @@ def _counted_by(trials: Trials, path: str, lists: dict[str, tuple[str, ...]]) ->
     return None
 
 
-def _proven(trials: Trials, tape: Tape, stack: Stack) -> Stack:
-    """Removing a layer moves all later ones up. So if one can go, the later ones are tried together."""
+def _with_removals(trials: Trials, tape: Tape, stack: Stack) -> Stack:
+    """Find by trials which layers can be removed.
+
+    Removing a layer renumbers all later ones. So once one layer passes, all later ones are tried together.
+    """
     removals, faults = {}, {}
     kinds = [
         [each[place] for each in stack.lists.values() if isinstance(each[place], str)]

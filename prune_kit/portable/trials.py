@@ -27,7 +27,7 @@ from prune_kit.surgery.renumbering import removed_in, with_gaps
 
 
 class Trials:
-    """For the Hugging Face model called `name` within `root`. Tensors and modules go by their names in `root`."""
+    """Tries config changes on the Hugging Face model `name` within `root`. All names are relative to `root`."""
 
     def __init__(self, root: nn.Module, name: str, example: Example) -> None:
         self.root, self.name, self._example = root, name, example
@@ -64,7 +64,7 @@ class Trials:
         return False
 
     def shapes(self, changes: Changes) -> Shapes | None:
-        """Those of the model that these changes give, or None if they give none."""
+        """The tensor shapes of the model that these changes build, or None if it can't be built."""
         try:
             with quietly():
                 shapes = shapes_of(skeleton(self.model, self.earlier | dict(changes)))

@@ -17,13 +17,13 @@ from prune_kit.storage.pretrained.rebuilding import Shapes
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.slicing import slicing
 
-# A config may refuse a value, or round it. Each of so few is tried, as for a number of heads.
+# A config may refuse or round a value. A field with at most this many levels, such as a head count, has each tried.
 FEW_LEVELS = 32
 
 
 @dataclass(frozen=True)
 class WidthField:
-    """Fields, with their present `values`, that shrink in proportion to the groups of a `tie`."""
+    """Config fields, with their current `values`, that shrink in proportion to the groups of `tie`."""
 
     values: dict[str, int]
     tie: Tie
@@ -32,7 +32,7 @@ class WidthField:
         return {path: value * level // self.tie.whole for path, value in self.values.items()}
 
     def level_in(self, plan: Plan, graph: Graph) -> int:
-        """The level of the first of its groups that the plan leaves in the model."""
+        """The field's level after `plan`, read from the first of its groups that the plan does not remove."""
         for axis in graph.axes:
             for index in set(graph.positions_per_unit(axis)).intersection(self.tie.groups):
                 if not is_within(axis.tensor, plan.removed):
@@ -44,14 +44,14 @@ class WidthField:
 
 
 def find_width_fields(trials: Trials, graph: Graph) -> tuple[list[WidthField], dict[int, str]]:
-    """Those that are proven, and for the groups of any other, what goes wrong."""
+    """The width fields that pass a trial cut, and by group, the reason why any other field failed."""
     found: list[WidthField] = []
     faults: dict[int, str] = {}
     taken = {
         index for axis in graph.axes if axis.tensor not in trials.dense for index in graph.positions_per_unit(axis)
     }
     for values in _candidates(trials, graph, taken):
-        if (field := _tried(trials, graph, values, taken)) is None:
+        if (field := _width_field(trials, graph, values, taken)) is None:
             continue
         levels = field.tie.levels
         keep = _some_units(graph, field.tie, level := levels[len(levels) // 2])
@@ -64,7 +64,7 @@ def find_width_fields(trials: Trials, graph: Graph) -> tuple[list[WidthField], d
 
 
 def _candidates(trials: Trials, graph: Graph, taken: set[int]) -> Iterator[dict[str, int]]:
-    """Single fields first. The others are tried only for groups that are still left, as `taken` grows."""
+    """Yield single fields, then pairs of fields and unset fields for the groups that are not yet in `taken`."""
     numbers = trials.numbers()
     given = {path: value for path, value in numbers.items() if value is not None}
     yield from ({path: value} for path, value in given.items())
@@ -79,8 +79,8 @@ def _candidates(trials: Trials, graph: Graph, taken: set[int]) -> Iterator[dict[
         yield from (values for values in others if alike - taken)
 
 
-def _tried(trials: Trials, graph: Graph, values: dict[str, int], taken: set[int]) -> WidthField | None:
-    """The field, if smaller values narrow some groups and change nothing else."""
+def _width_field(trials: Trials, graph: Graph, values: dict[str, int], taken: set[int]) -> WidthField | None:
+    """A `WidthField` for these fields, if smaller values narrow some groups and change nothing else."""
     shared = {math.gcd(size, *values.values()) for index, size in enumerate(graph.sizes.tolist()) if index not in taken}
     for divisor in sorted({next(prime for prime in range(2, one + 1) if one % prime == 0) for one in shared - {1}}):
         shapes = trials.shapes({path: value // divisor for path, value in values.items()})
@@ -112,7 +112,7 @@ def _levels(trials: Trials, graph: Graph, field: WidthField) -> tuple[int, ...]:
 
 
 def _some_units(graph: Graph, tie: Tie, level: int) -> np.ndarray:
-    """Scattered ones, so that code which goes by a unit's place fails the proof."""
+    """A keep-mask of scattered units, so that code which depends on a unit's position fails the trial."""
     keep, random = np.ones(graph.sizes.sum(), dtype=bool), np.random.default_rng(0)
     for index in tie.groups:
         units = graph.groups[index].units
@@ -123,7 +123,7 @@ def _some_units(graph: Graph, tie: Tie, level: int) -> np.ndarray:
 def _expected(trials: Trials, graph: Graph, tie: Tie, level: int) -> Shapes:
     keep, shapes = np.append(_some_units(graph, tie, level), True), dict(trials.dense)
     tensors, names = named_tensors(trials.root), defaultdict(list)
-    for name in tensors.keys() & shapes.keys():  # a tied tensor has several
+    for name in tensors.keys() & shapes.keys():  # a tied tensor has several names
         names[id(tensors[name])].append(name)
     for axis in graph.axes:
         for name in names[id(tensors[axis.tensor])]:

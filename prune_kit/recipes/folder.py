@@ -147,20 +147,20 @@ class ImageFolder(ImageData):
         return self._spread_loader(self._test)
 
     def _spread_loader(self, samples: _Samples) -> DataLoader:
-        """Whoever reads only its first batches still gets all the classes."""
+        """A loader whose first batches already cover all the classes."""
         dataset, order = self._dataset(sorted(samples)), spread(range(len(samples)))
         return DataLoader(dataset, self.batch_size, sampler=order, num_workers=self.num_workers)
 
 
 def _resize_to_cover(size: list[int], image: Any) -> Any:
-    """Keeps the proportions, and leaves ImageNet's margin around a crop of that size."""
+    """Resize an image, keeping its aspect ratio, so that a crop of `size` leaves ImageNet's usual margin."""
     own = v2.functional.get_size(image)
     shorter_side = max(wanted * min(own) / side for wanted, side in zip(size, own))
     return v2.functional.resize(image, [round(shorter_side / 0.875)])
 
 
 def _to_size(size: list[int], image: Tensor) -> Tensor:
-    """A detector's own preprocessing keeps each image's proportions, and a batch needs one size."""
+    """Bring an image to the batch's size, since a detector's own preprocessing keeps each image's aspect ratio."""
     if (scale := max(wanted / side for wanted, side in zip(size, image.shape[1:]))) > 1:
         image = v2.functional.resize(image, [math.ceil(side * scale) for side in image.shape[1:]])
     return v2.functional.center_crop(image, size)

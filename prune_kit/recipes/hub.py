@@ -1,4 +1,4 @@
-"""timm and Hugging Face models, by hub name or local folder. No code of theirs is ever run."""
+"""Loads timm and Hugging Face models, by hub name or local folder. Remote code is never run."""
 
 import copy
 import json
@@ -58,7 +58,10 @@ def takes_text(name: str) -> bool:
 
 
 def hub_model(name: str, num_classes: int | None, unused: str | None = None) -> nn.Module:
-    """With its own weights, under a new head if `num_classes` differs from its own. Those under `unused` may lack."""
+    """Load a pretrained model, with a new head if `num_classes` differs from its own.
+
+    Weights whose names start with `unused` may be missing.
+    """
     source, config = find_hub_model(name)
     with loading(name):
         if _is_timms(config):
@@ -183,7 +186,7 @@ def _transformers_model(source: str, config: dict[str, Any], num_classes: int | 
     fresh = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
     fresh = [key for key in fresh if not (unused and key.startswith(unused))]
     if "num_labels" in options:
-        # What the saved model never had belongs to the new head, even a pooler within the backbone.
+        # Weights that the saved model never had count as part of the new head, even a pooler in the backbone.
         with torch.device("meta"):
             saved = getattr(saved_kind, "from_config", saved_kind)(copy.deepcopy(model.config))
         backbone = {f"{model.base_model_prefix}.{key}" for key in saved.base_model.state_dict()}
@@ -198,7 +201,8 @@ def _transformers_model(source: str, config: dict[str, Any], num_classes: int | 
 def _transformers_labels(config: dict[str, Any]) -> list[list[str]]:
     if "ImageClassification" not in str(config.get("architectures")):
         return []
-    names = config.get("id2label") or dict.fromkeys("01", "")  # two unnamed classes are the default, and go unwritten
+    # A config leaves out its default, which is two unnamed classes.
+    names = config.get("id2label") or dict.fromkeys("01", "")
     return [[name, *name.split(", ")] if (name := names[key]) else [key] for key in sorted(names, key=int)]
 
 

@@ -5,9 +5,9 @@ from collections import Counter
 
 
 def match_classes(labels: list[list[str]], folders: list[str]) -> list[str] | None:
-    """A name for each output, which is its folder's if it has one. None if some folder can't be placed.
+    """A class name for each output: that of its folder, if it has one. None if a folder matches no output.
 
-    `labels` has the names that each output goes by. Folders that go by other names must be one for each output.
+    `labels` has each output's known names. If the folders have other names, there must be one folder for each output.
     """
     named = {(_plain(name), index) for index, names in enumerate(labels) for name in names}
     uses = Counter(name for name, _ in named)

@@ -132,5 +132,5 @@ def _replace_stem(network: nn.Module, channels: int, small: bool, trained: bool)
         if isinstance(following, nn.MaxPool2d):
             network.set_submodule(name, nn.Identity())
     reshaped, stem.weight = weight.shape != stem.weight.shape, nn.Parameter(weight.contiguous())
-    if reshaped and not trained:  # values drawn for the old shape are too small, which makes the first steps wild
+    if reshaped and not trained:  # the old shape's initial values are too small, and make training unstable
         stem.reset_parameters()

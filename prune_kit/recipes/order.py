@@ -1,4 +1,4 @@
-"""An order of reading whose every beginning is a fair sample, also of data that is sorted by class."""
+"""A reading order in which the first samples are representative, even if the data is sorted by class."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 Item = TypeVar("Item")
-# Multiples of the golden ratio leave the most even gaps, and fall in step with no pattern that repeats.
+# Multiples of the golden ratio leave the most even gaps, and never line up with a periodic pattern in the data.
 _GOLDEN = (5**0.5 - 1) / 2
 
 

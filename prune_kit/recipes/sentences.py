@@ -18,7 +18,7 @@ class Pooling(NamedTuple):
 
 
 def pooling_files(name: str) -> dict[str, Any]:
-    """Their contents by name. There are none for most models, and for one that takes other steps than these."""
+    """The contents of the model's pooling files, by name. Empty if it has none, or has steps that are not supported."""
     source, _ = find_hub_model(name)
     with loading(name):
         listed = _read(source, "modules.json") or []
@@ -30,7 +30,7 @@ def pooling_files(name: str) -> dict[str, Any]:
 
 
 def pooling_of(name: str) -> Pooling | None:
-    """None where the files don't name one that is known here. Such a model is judged by each token's vector."""
+    """The model's sentence pooling, or None if it has no supported one. It is then judged by each token's vector."""
     files = pooling_files(name)
     config: Any = next((contents for file, contents in files.items() if file.endswith("/config.json")), {})
     modes = [key.removeprefix("pooling_mode_") for key, on in config.items() if key.startswith("pooling_mode_") and on]

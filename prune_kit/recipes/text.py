@@ -16,7 +16,7 @@ _PADDED_TO = 8  # batches of one length can be joined into larger ones
 
 
 class Tokenizer:
-    """That of a Hugging Face model, which pads on the right and cuts off what the model has no position for."""
+    """A Hugging Face model's tokenizer, set to pad on the right and to truncate at the model's longest input."""
 
     def __init__(self, name: str) -> None:
         source, config = find_hub_model(name)

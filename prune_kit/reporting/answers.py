@@ -58,7 +58,10 @@ def task_metric(batches: Batches, pruned: nn.Module) -> list[str]:
 
 @torch.no_grad()
 def side_by_side(batches: Batches, pruned: nn.Module, words: Words) -> list[str]:
-    """Nothing for a model that can't be run on one sample at a time, or whose outputs can't be compared."""
+    """HTML with both models' answers to a few samples.
+
+    It is empty if the model can't run on one sample at a time, or if its outputs can't be compared.
+    """
     if not (batches.divisible and batches.objective.tasks):
         return []
     samples = _Samples(batches, scratch_copy(pruned).float(), words)

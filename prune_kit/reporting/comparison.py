@@ -47,7 +47,7 @@ def render_comparison(title: str, runs: Mapping[str, Run]) -> str:
 
 
 def _control(runs: Mapping[str, Run]) -> str | None:
-    """A run that is on target, with nothing cut. One that has only not begun to cut is not fully trained."""
+    """The name of a control run, which reached its target with nothing cut. A run still before its cut is not one."""
     for name, run in runs.items():
         costs = run.summary["macs"], run.summary["params"]
         if run.history and run.summary["progress"] == 1 and all(cost["kept"] == cost["dense"] for cost in costs):

@@ -33,16 +33,17 @@ from prune_kit.storage.paths import PathLike, is_local, locate
 from prune_kit.tasks.drift import Drift, describe_drift
 from prune_kit.tasks.inference import TaskOption, check_task
 
-_MOST_SAMPLES = 1024  # ranges settle long before
+_MOST_SAMPLES = 1024  # activation ranges converge with far fewer
 _BATCH = 8  # the calibrator keeps every activation of a batch
 _HELD_OUT_EVERY = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Exported:
-    """`error` is the float file's largest, relative to the largest output. The later fields compare int8 with float.
+    """Describes an exported file.
 
-    `inputs` has each input's shape, with None for a free size. `quantisation` is "dynamic" or "static".
+    `error` is the float file's largest error, relative to the largest output. The fields after it compare int8 with
+    float. `inputs` has each input's shape, with None for a free size. `quantisation` is "dynamic" or "static".
     """
 
     path: str
@@ -138,7 +139,8 @@ def export(
         raise ValueError("example_inputs holds no tensor, or only empty ones.")
     write = partial(write_checked, dynamic=dynamic, dynamic_batch=dynamic_batch, outputs=outputs, task=task)
     with atomic_write(path) as temporary:
-        written = temporary.with_name(temporary.stem + suffix)  # a link may lead to any name
+        # A symbolic link may point to a name with another suffix.
+        written = temporary.with_name(temporary.stem + suffix)
         if int8 and calibration is not None:
             backend = OnnxRuntime(Runtime("onnxruntime", int8=True), model)
             with backend.running(), tempfile.TemporaryDirectory() as folder:
@@ -150,7 +152,7 @@ def export(
         is_split = weights_beside(written).exists()
         written.replace(temporary)
     if is_split and is_local(path):
-        OnnxSession(Path(locate(path)[1]))  # it must find its weights where it now lies
+        OnnxSession(Path(locate(path)[1]))  # check that the file finds its weights at the final path
     result = replace(result, path=os.fspath(path))
     if result._measured and any(output.is_poor for output in result._measured.outputs):  # noqa: SLF001
         warnings.warn(f"int8 changes this model's outputs a lot, so score the file before use. {result}", stacklevel=2)

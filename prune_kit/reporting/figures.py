@@ -59,7 +59,7 @@ def widths_figure(summary: Mapping[str, Any]) -> Figure:
 
 
 def metric_names(history: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Those of validation first."""
+    """The names of the logged metrics, with validation metrics first."""
     return sorted({name for row in history for name in row["metrics"]}, key=lambda name: ("val" not in name, name))
 
 

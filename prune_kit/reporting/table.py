@@ -42,7 +42,7 @@ def measure(
 
 
 def counted_costs(model: nn.Module, example: Example) -> dict[str, Any]:
-    """The figures that need no clock."""
+    """The figures that are counted, not timed."""
     torch.save(model.state_dict(), saved := io.BytesIO())
     params = sum(parameter.numel() for parameter in model.parameters())
     return {"params": params, "macs": macs_per_sample(model, example), "file_bytes": saved.tell()}

@@ -34,7 +34,7 @@ def cell(view: View, image: Tensor | None = None, dense: View | None = None) -> 
 
 
 def _scaled(picture: Tensor, like: Tensor | None = None) -> Tensor:
-    """RGB from 0 to 1, no larger than a cell. The data's normalisation is unknown, so its range stands for that."""
+    """A picture as RGB from 0 to 1, resized to fit a cell. It is scaled by its range, or by that of `like`."""
     picture = picture.float().nan_to_num(0, 0, 0).cpu()
     low, high = (picture if like is None else like.float().nan_to_num(0, 0, 0).cpu()).aminmax()
     picture = ((picture - low) / (high - low).clamp_min(1e-12)).clamp(0, 1).expand(3, -1, -1)
