@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from prune_kit.engine import Engine
+from prune_kit.engine.shrinking import shrunk_copy
+from prune_kit.engine.snapshot import rewind, snapshot_of
+from prune_kit.engine.state import restore, state_of
 from prune_kit.importance.criteria import criterion_for
 from prune_kit.model.checks import check_model
 from prune_kit.model.copying import plain_copy
@@ -73,7 +76,7 @@ class Pruner:
     @property
     def filter_sums(self) -> Mapping[str, Tensor]:
         """The [K, C] sums of |w| that the latest `step` saw, by layer name."""
-        return self._engine.filter_sums
+        return self._engine.scorer.filter_sums
 
     @property
     def protected(self) -> dict[str, str]:
@@ -139,7 +142,7 @@ class Pruner:
         Raises:
             RuntimeError: If the copy would compute something other than the masked model does.
         """
-        return self._engine.shrink()
+        return shrunk_copy(self._engine.live)
 
     def shrink_in_place(self) -> None:
         """Shrink the live model, and the attached optimizers' state with it, so that training goes on faster.
@@ -152,7 +155,7 @@ class Pruner:
 
     def snapshot(self) -> None:
         """Remember the model's parameters and buffers for `rewind`."""
-        self._engine.snapshot()
+        self._engine.snapshot = snapshot_of(self._engine.live)
 
     def rewind(self) -> None:
         """Put the weights that are still kept back to their values at `snapshot`, as for a lottery ticket.
@@ -160,7 +163,7 @@ class Pruner:
         Raises:
             RuntimeError: If there is no snapshot.
         """
-        self._engine.rewind()
+        rewind(self._engine.live, self._engine.snapshot)
 
     def state_dict(self) -> dict[str, Any]:
         """Collect the masks and the progress, for a checkpoint.
@@ -168,7 +171,7 @@ class Pruner:
         Returns:
             Tensors and plain values only, so that they load with `weights_only=True`.
         """
-        return self._engine.state_dict()
+        return state_of(self._engine)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the masks and apply them. A model that had shrunk in place does so again; load its weights next.
@@ -179,7 +182,7 @@ class Pruner:
         Raises:
             ValueError: If the state is for another model, or for options that this pruner can't go on from.
         """
-        self._engine.load_state_dict(state)
+        restore(self._engine, state)
 
 
 class EnginePruner(Pruner):
@@ -205,8 +208,7 @@ def pruned_copy(
         if criterion_for(parsed.criterion, False).needs_gradients:
             for original, duplicate in zip(model.parameters(), working.parameters()):
                 duplicate.grad = original.grad
-        engine = Engine(working, Example.for_model(model, example_inputs, example_kwargs), parsed)
-        engine.owns_model = True
+        engine = Engine(working, Example.for_model(model, example_inputs, example_kwargs), parsed, owns_model=True)
         engine.step(1.0, calibration=calibration)
         engine.shrink_in_place()
         working.zero_grad()

@@ -76,7 +76,7 @@ def held_by_masks(dense: nn.Module, image: torch.Tensor, granularity: str) -> Ro
         pruner.step(event / 100)
         if event in (1, 100):
             held.append(held_bytes() - before)
-    pruner._engine.filter_sums = {}
+    pruner._engine.scorer.filter_sums = {}
     masks = held_bytes() - before
     return {
         "granularity": granularity,

@@ -173,7 +173,7 @@ class PruningCallback(Callback):
     @property
     def filter_sums(self) -> Any:
         """The latest [K, C] sums of |w| by layer name, computed at each epoch's start and at each event."""
-        return {} if self._run is None else self._run.engine.filter_sums
+        return {} if self._run is None else self._run.engine.scorer.filter_sums
 
     def penalty(self) -> Tensor:
         """Compute the group-lasso term. It traces with `fullgraph=True`.
@@ -225,8 +225,8 @@ class PruningCallback(Callback):
         if self._earlier_run is not None:  # this fit had nothing to train, but may have loaded a checkpoint
             self._run, self._earlier_run = self._earlier_run, None
             self._run.reload(self._record, self._waiting)
-        if self._run is not None:
-            self._run.engine.follow(find_network(pl_module, self._settings.network))  # SyncBatchNorm was swapped back
+        if self._run is not None:  # SyncBatchNorm was swapped back
+            self._run.engine.live.follow(find_network(pl_module, self._settings.network))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._patches.close()

@@ -19,6 +19,7 @@ from prune_kit.compat.collectives import alone
 from prune_kit.compat.fsdp import sharded_modules
 from prune_kit.compat.lightning import release_gradients, spawns
 from prune_kit.engine import Engine
+from prune_kit.engine.state import adopt, decisions_of
 
 PATIENCE = timedelta(days=1)
 
@@ -99,11 +100,11 @@ class Ranks:
 
         def decisions() -> dict[str, Any]:
             decide()
-            return engine.decisions()
+            return decisions_of(engine)
 
         decided = self.on_first(decisions)
         if not self._trainer.is_global_zero:
-            engine.adopt(decided)
+            adopt(engine, decided)
 
     @torch.no_grad()
     def share_weights(self, network: nn.Module) -> None:

@@ -16,6 +16,7 @@ from prune_kit.callbacks.discovery import find_network
 from prune_kit.callbacks.run import Run
 from prune_kit.compat.collectives import alone
 from prune_kit.engine import Engine
+from prune_kit.engine.shrinking import shrunk_copy
 from prune_kit.model.errors import first_line
 from prune_kit.reporting.figures import make_figures
 from prune_kit.reporting.metrics import should_rise
@@ -68,7 +69,7 @@ def show(run: Run) -> None:
 
 
 def _costs(run: Run) -> str:
-    models = find_network(run.dense_copy(), run.settings.network), run.engine.shrink()
+    models = find_network(run.dense_copy(), run.settings.network), shrunk_copy(run.engine.live)
     with alone():
         # MACs are for the example that the budget was counted on.
         timed = measure(*models, run.usage.timed, run.settings.options.runtime)
@@ -106,7 +107,7 @@ def _log_figures(trainer: Trainer, engine: Engine, history: History) -> None:
     loggers = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger | WandbLogger)]
     if not loggers or find_spec("matplotlib") is None:
         return
-    for name, figure in make_figures(engine.summary(), engine.filter_sums, history).items():
+    for name, figure in make_figures(engine.summary(), engine.scorer.filter_sums, history).items():
         for logger in loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_image(PREFIX + name, [figure])

@@ -28,6 +28,9 @@ from prune_kit.callbacks.settings import Settings
 from prune_kit.callbacks.statistics import refresh_statistics
 from prune_kit.compat.lightning import around
 from prune_kit.engine import Engine
+from prune_kit.engine.shrinking import shrunk_copy
+from prune_kit.engine.snapshot import rewind, snapshot_of
+from prune_kit.engine.state import analysis_to_resume, restore, state_of
 from prune_kit.importance.penalty import group_lasso
 from prune_kit.model.errors import first_line
 from prune_kit.model.naming import named_tensors
@@ -68,12 +71,13 @@ class Run:
             self._resizer.remember(module)
         example = self.usage.timed if settings.options.speedup else self.usage.traced
         options = dataclasses.replace(settings.options, recover=settings.options.recover or 0)  # training recovers
+        network = find_network(module, settings.network)
         with alone_unless_sharded(module):
-            engine = Engine(find_network(module, settings.network), example, options, state)
+            engine = Engine(network, example, options, analysis_to_resume(network, example, options, state))
         engine.strategy.trains_on = True
         if state:
-            engine.load_state_dict(state)
-        engine.follow(find_network(self.module, settings.network))
+            restore(engine, state)
+        engine.live.follow(find_network(self.module, settings.network))
         return engine
 
     def reload(self, record: Record, saved: Mapping[str, Any]) -> None:
@@ -88,7 +92,8 @@ class Run:
             patches.callback(engine.attach(optimizer).remove)
         if self._distillation:
             patches.enter_context(around(trainer, "training_step", self._distillation.watching))
-        if not engine.sharded and (not record.origin or (self.settings.needs_calibration and not self._refit_batches)):
+        needs_method = not record.origin or (self.settings.needs_calibration and not self._refit_batches)
+        if needs_method and not engine.live.sharded:
             record.chosen_batches, record.trains_first, trained = self.ranks.on_first(
                 partial(self._choose_method, batch)
             )
@@ -139,17 +144,18 @@ class Run:
         too_early = self._twins.undecided and trainer.global_step < self.record.origin[1] + 2
         if engine.progress < 1:
             rewinds_to_here = settings.rewind_epoch is not None and trainer.current_epoch >= settings.rewind_epoch
-            if rewinds_to_here and not engine.has_snapshot:
-                engine.snapshot()
+            if rewinds_to_here and engine.snapshot is None:
+                engine.snapshot = snapshot_of(engine.live)
             refits = self._refit_batches > 0
             waits = self.is_learning
             progress = settings.ramp.progress(trainer, self.record, batch_index, refits=refits, waits=waits)
             progress = 1.0 if waits and self.record.has_converged else progress
             monitors.forget_scores(trainer, stopping_too=not waits or progress > 0)
             is_held = (refits and batch is None) or (too_early and settings.options.live_dimensions)
-            if progress > engine.progress and engine.can_score() and not is_held:
+            if progress > engine.progress and engine.scorer.can_score and not is_held:
                 self._prune(progress, batch)
-        if settings.shrink_at_target and settings.cuts and engine.progress == 1 and not (engine.shrunk or too_early):
+        is_due = settings.shrink_at_target and settings.cuts and engine.progress == 1
+        if is_due and not (engine.live.shrunk or too_early):
             self._shrink()
         if self._scored_in != trainer.current_epoch:
             engine.step(engine.progress)
@@ -159,7 +165,7 @@ class Run:
         engine, settings, count = self.engine, self.settings, self._refit_batches
         if self._distillation and self._distillation.teacher is None:
             self._distillation.make_teacher(self.dense_copy(), None)
-        averages, applied = self._averages(), engine.applied
+        averages, applied = self._averages(), engine.live.applied
         batches = training_batches(self.trainer, batch, count) if count else None
         try:
             self.ranks.decide_once(engine, partial(self._step, progress, batches))
@@ -170,17 +176,17 @@ class Run:
             rank_zero_warn(f"The model could not be refitted, so it is pruned on the ramp: {first_line(error)}")
             return
         self.record.forget_scores_of_earlier_cuts()
-        if engine.applied is not applied:
-            replay(engine.applied, averages)
-            recompile_if_hooked(engine.applied)
+        if engine.live.applied is not applied:
+            replay(engine.live.applied, averages)
+            recompile_if_hooked(engine.live.applied)
             self.ranks.rewrap()
         if count:
             drift = [*describe_tasks(engine.drift), describe_drift(engine.drift)] if engine.drift else []
             rank_zero_info(" ".join([f"Pruned {progress:.0%} of the way, and refitted.", *drift]))
             self.ranks.share_weights(engine.model)
         self._scored_in = self.trainer.current_epoch
-        if settings.rewind_epoch is not None and engine.has_snapshot:
-            engine.rewind()
+        if settings.rewind_epoch is not None and engine.snapshot is not None:
+            rewind(engine.live, engine.snapshot)
         self._catch_up(averages)
 
     def _step(self, progress: float, batches: Iterable[Any] | None) -> None:
@@ -195,7 +201,7 @@ class Run:
     def _shrink(self) -> None:
         averages = self._averages()
         self.engine.shrink_in_place()
-        replay(plan := live_plan(self.engine.state_dict()), averages)
+        replay(plan := live_plan(state_of(self.engine)), averages)
         recompile_if_hooked(plan)
         self.ranks.rewrap()
 
@@ -212,17 +218,17 @@ class Run:
         """Find the copies of the network that have turned out to be EMAs, and apply the events that they missed."""
         moving = {name: of for name, of in self._twins.newly_moving().items() if name not in self.record.moving}
         self.record.moving |= moving
-        if moving and self.engine.progress and not self.engine.shrunk:
+        if moving and self.engine.progress and not self.engine.live.shrunk:
             late = [Average(find_network(self.module, name), of, self.settings.network) for name, of in moving.items()]
-            replay(self.engine.applied, late)
-            recompile_if_hooked(self.engine.applied)
+            replay(self.engine.live.applied, late)
+            recompile_if_hooked(self.engine.live.applied)
             self._catch_up(late)
 
     def _catch_up(self, averages: list[Average]) -> None:
         if self._refit_batches and self.record.chosen_batches:
             self._restart(averages)
         for average in averages:
-            self.engine.mask(average.counterparts(self.engine.strategy.masked))
+            self.engine.live.mask(average.counterparts(self.engine.strategy.masked))
 
     @torch.no_grad()
     def _restart(self, averages: list[Average]) -> None:
@@ -251,14 +257,14 @@ class Run:
         return group_lasso(weights, self.settings.options.granularity) if weights else 0.0
 
     def dense_copy(self) -> nn.Module:
-        return self._resizer.dense_copy(self.module, self.engine.state_dict(), self.record.moving)
+        return self._resizer.dense_copy(self.module, state_of(self.engine), self.record.moving)
 
     def shrink_fault(self) -> str | None:
         """Why the cut would not give the masked model, or None if it would. Sharded, this needs all ranks."""
-        if self.engine.shrunk or not (self.engine.progress and self.engine.strategy.shrinks):
+        if self.engine.live.shrunk or not (self.engine.progress and self.engine.strategy.shrinks):
             return None
         try:
-            self.engine.shrink()
+            shrunk_copy(self.engine.live)
         except ShrinkError as error:
             return str(error)
         except Exception as error:
@@ -267,5 +273,5 @@ class Run:
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"pruner": self.engine.state_dict(), "summary": self.engine.summary()}
+        state = {"pruner": state_of(self.engine), "summary": self.engine.summary()}
         return state | (self._distillation.state_dict() if self._distillation else {})

@@ -160,8 +160,8 @@ def prune(
     print(f"Wrote {output}")
     if report is not None:
         answers = side_by_side(loaded.batches(calibration_batches, options), small, loaded.words()) if calls else []
-        engine.score()  # the sums of the weights as they now stand
-        page = render(output, engine.summary(), engine.filter_sums, None, [markup.preformatted(table), *answers])
+        engine.scorer.sums()  # the sums of the weights as they now stand
+        page = render(output, engine.summary(), engine.scorer.filter_sums, None, [markup.preformatted(table), *answers])
         with atomic_write(report) as temporary:
             temporary.write_text(page, encoding="utf-8")
         print(f"Wrote {report}")

@@ -28,7 +28,7 @@ class MaskedGroups:
         engine = Engine(model, Example.of(example_inputs), parsed)
         channels = ChannelPruning(engine.analysis, parsed, {})
         with torch.no_grad():
-            self._order = channels.removal_order(engine.criterion(False), engine.scoring_inputs(engine.score()))
+            self._order = channels.removal_order(engine.scorer.criterion(False), engine.scorer.inputs())
         self._model, self._graph, self._fractions = model, channels.graph, fractions
 
     def __len__(self) -> int:

@@ -33,11 +33,11 @@ class Candidates:
         engine = Engine(plain_copy(model), example, options)
         self._dimensions = dimensions = Dimensions(engine.analysis, options, engine.analysis.limits(options.limits))
         self._repair, self._costs = (
-            engine.repair(engine.batches(calibration)),
+            engine.refitter.repair(engine.refitter.batches(calibration)),
             TimedCosts(dimensions, Counts(dimensions)),
         )
-        inputs = engine.scoring_inputs(engine.score(), self._repair.batches)
-        self._planner = Planner(dimensions, self._costs, self._repair, engine.criterion(True), inputs)
+        inputs = engine.scorer.inputs(self._repair.batches)
+        self._planner = Planner(dimensions, self._costs, self._repair, engine.scorer.criterion(True), inputs)
         self.dense, self.batches, self.judge = engine.model, self._repair.batches, Judge(self._repair.batches)
 
     def furthest(self) -> float:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import wraps
 from types import MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -67,6 +68,26 @@ class Attachment:
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._on_update(optimizer)
+
+
+class Attachments:
+    """One `Attachment` for each optimizer that is still alive."""
+
+    def __init__(self) -> None:
+        self._attached: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
+
+    def attach(
+        self, optimizer: Optimizer, on_gradients: Callable[[Optimizer], None], on_update: Callable[[Optimizer], None]
+    ) -> Attachment:
+        if (optimizer := unwrapped(optimizer)) in self._attached:
+            self._attached[optimizer].remove()
+        self._attached[optimizer] = Attachment(optimizer, on_gradients, on_update)
+        return self._attached[optimizer]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """With those that they wrap."""
+        return [optimizer for outer in self._attached for optimizer in nested(outer)]
 
 
 def unwrapped(optimizer: Any) -> Optimizer:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from prune_kit.callbacks import PruningCallback, refitting
 from prune_kit.callbacks.refitting import have_learnt
-from prune_kit.engine import Engine
+from prune_kit.engine.refitting import Refitter
 from tests.callbacks.helpers import Module, Network, Watch, fit, loader, samples, share_of_macs
 from tests.callbacks.test_masks import Manual
 from tests.helpers import relative_error, same_state
@@ -179,7 +179,7 @@ def test_a_refit_that_fails_gives_way_to_the_ramp(monkeypatch):
     def refuse(*_):
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr(Engine, "repair", refuse)
+    monkeypatch.setattr(Refitter, "repair", refuse)
     with pytest.warns(UserWarning, match="pruned on the ramp: OutOfMemoryError: no room"):
         assert len(events(trained())) > 2
     with pytest.raises(torch.OutOfMemoryError):

@@ -79,7 +79,7 @@ def test_shrink_in_place(build, dimensions, function, monkeypatch):
     model, optimizer, pruner = parts = training(build, keep_macs=keep, dimensions=dimensions, recover=0)
     pruner.step(1.0, calibration=[images(16)])
     before, expected = state_of(*parts), pruner.shrink()
-    monkeypatch.setattr("prune_kit.engine.Engine._check_shrink", lambda *_: None)  # it cuts copies first
+    monkeypatch.setattr("prune_kit.engine.shrinking._check", lambda *_: None)  # it cuts copies first
     interrupt(pruner.shrink_in_place, function)
     assert state_of(*parts) == before
     pruner.shrink_in_place()
