@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from prune_kit.exporting.onnx import blaming_onnx, weights_beside
+from prune_kit.exporting.tables import quantise_tables
 
 # Each activation's range is found as the file runs, or once, on calibration data.
 DYNAMIC, STATIC = "dynamic", "static"
@@ -49,6 +50,8 @@ def quantise(source: Path, target: Path, method: str, feeds: Iterable[dict[str, 
     shared = {"per_channel": True, "reduce_range": True, "use_external_data_format": weights_beside(source).exists()}
     if not (nodes := _worthwhile_nodes(model.graph)):
         raise ValueError("int8 needs a conv or a linear layer to quantise, and this model has none.")
+    quantise_tables(model.graph, [*_read_in(model.graph), *(value.name for value in model.graph.output)])
+    _keep_sums_apart(model.graph)
     with _quiet(), blaming_onnx():
         if method == DYNAMIC:
             quantization.quantize_dynamic(model, target, ["MatMul"], **shared)
@@ -109,6 +112,17 @@ def _loaded(source: Path) -> Any:
     for place in reversed([place for place, value in enumerate(graph.value_info) if value.name in stored]):
         del graph.value_info[place]
     return model
+
+
+def _keep_sums_apart(graph: Any) -> None:
+    """Write an Add before a LayerNorm as the equal Sum, which ONNX Runtime does not fuse with the norm.
+
+    Its fused CPU kernel takes several times as long as the two apart, and a tenth of an int8 transformer's time.
+    """
+    normed = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
+    for node in graph.node:
+        if node.op_type == "Add" and node.output[0] in normed:
+            node.op_type = "Sum"
 
 
 def _read_in(graph: Any) -> Iterator[str]:

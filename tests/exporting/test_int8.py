@@ -3,6 +3,7 @@ import math
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -65,3 +66,39 @@ def test_transposed_convs_become_int8_unless_they_are_grouped(tmp_path):
     result = export(nn.Sequential(*layers), images[:1], path := tmp_path / "model.onnx", int8=True, calibration=images)
     shapes = [list(one.dims) for one in onnx.load(path).graph.initializer if one.data_type == onnx.TensorProto.INT8]
     assert [8, 4, 2, 2] in shapes and [4, 3, 2, 2] not in shapes and result.drift < 0.2
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(2**14, 64), nn.Linear(64, 64)
+        self.table.weight.data[1] *= 1000
+        self.table.weight.data[2] = 0
+
+    def forward(self, ids):
+        rows = self.table(ids)
+        return rows, self.layer(self.table(ids.flip(1))) @ self.table.weight.T
+
+
+@pytest.mark.parametrize("method", ["dynamic", "static"])
+@pytest.mark.filterwarnings("ignore:.*int8")
+def test_a_large_table_becomes_int8_and_its_short_rows_stay_exact(method, tmp_path, monkeypatch):
+    prefer(monkeypatch, method)
+    model, ids = Tied().eval(), torch.randint(3, 2**14, (32, 3))
+    export(model, ids[:2], path := tmp_path / "model.onnx", int8=True, calibration=ids, task="regression")
+    assert path.stat().st_size < 0.6 * model.table.weight.nbytes  # once to look up, and once as the head
+    wanted = model.table.weight.detach()[None, :4].numpy()
+    rows = onnxruntime.InferenceSession(path).run(None, {"ids": np.arange(4)[None]})[0]
+    assert (np.abs(rows - wanted) <= np.abs(wanted).max(2, keepdims=True) / 250).all()
+
+
+@pytest.mark.parametrize("method", ["dynamic", "static"])
+def test_a_residual_sum_is_not_fused_into_the_slow_norm(method, tmp_path, monkeypatch):
+    prefer(monkeypatch, method)
+    model, data = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(), torch.randn(32, 5, 32)
+    result = export(model, data[:2], path := tmp_path / "model.onnx", int8=True, calibration=data, task="regression")
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(path, options)
+    ops = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
+    assert ops.count("LayerNormalization") == 2 and result.drift < 0.05
