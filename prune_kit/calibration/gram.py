@@ -33,60 +33,78 @@ def with_ones(patches: Tensor) -> Tensor:
 
 
 class Gram:
-    """XᵀX for each group of a layer, and XᵀE for targets E where they are given."""
+    """XᵀX for each group of a layer, and XᵀE for targets E where they are given.
+
+    XᵀX is symmetric, and most of a calibration's time and memory. So it is held in strips that start at the diagonal.
+    """
 
     def __init__(self) -> None:
         self.rows = 0
-        self._inputs, self._is_whole = torch.zeros(()), True
+        self._strips: list[Tensor] = []
         self.targets: Tensor = torch.zeros(())
 
     @classmethod
     def of(cls, rows: int, inputs: Tensor, targets: Tensor) -> Gram:
         gram = cls()
-        gram.rows, gram._inputs, gram.targets = rows, inputs, targets
+        gram.rows, gram._strips, gram.targets = rows, [inputs], targets
         return gram
 
     @property
-    def inputs(self) -> Tensor:
-        if not self._is_whole:
-            for strip in self._strips():
-                self._inputs[:, strip.stop :, strip] = self._inputs[:, strip, strip.stop :].mT.clone()
-            self._is_whole = True
-        return self._inputs
+    def _count(self) -> int:
+        return self._strips[0].shape[2] if self._strips else 1
 
-    def _strips(self) -> list[slice]:
-        count = self._inputs.shape[1]
-        height = math.ceil(count / math.ceil(count / STRIP))
-        return [slice(start, start + height) for start in range(0, count, height)]
+    @property
+    def inputs(self) -> Tensor:
+        """The whole matrix, which is built anew each time."""
+        if len(self._strips) == 1:
+            return self._strips[0]
+        whole = self._strips[0].new_empty(len(self._strips[0]), self._count, self._count)
+        for strip in self._strips:
+            start = self._count - strip.shape[2]
+            whole[:, start:, start : start + strip.shape[1]] = strip.mT
+            whole[:, start : start + strip.shape[1], start:] = strip
+        return whole
+
+    @property
+    def nbytes(self) -> int:
+        return sum(strip.nbytes for strip in self._strips)
 
     def add(self, patches: Tensor, targets: Tensor | None = None) -> None:
         groups, count = patches.shape[:2]
-        if not self.rows:
-            self._inputs = patches.new_zeros(groups, count, count)
-        # The product is most of a calibration's time, and it is symmetric, so each strip starts at the diagonal.
-        for strip in self._strips():
-            self._inputs[:, strip, strip.start :] += patches[:, strip] @ patches[:, strip.start :].mT
-        self._is_whole = False
+        if not self._strips:
+            self._strips = [patches.new_zeros(groups, *shape) for shape in _strip_shapes(count)]
+        for strip in self._strips:
+            rest = patches[:, count - strip.shape[2] :]
+            strip += rest[:, : strip.shape[1]] @ rest.mT
         if targets is not None:
             self.targets = targets @ patches.mT + self.targets
         self.rows += patches.shape[2]
 
     def has_enough(self, samples: int, rows_per_input: int) -> bool:
-        return samples >= ENOUGH_SAMPLES and self.rows >= rows_per_input * max(self._inputs.shape, default=1)
+        return samples >= ENOUGH_SAMPLES and self.rows >= rows_per_input * self._count
 
-    def damping(self, layer: str) -> Tensor:
-        """What to add to the diagonal: positive even for dead channels, so that the matrix is never singular."""
-        if not (self.inputs.isfinite().all() and self.targets.isfinite().all()):
+    def damped(self, layer: str) -> tuple[Tensor, Tensor]:
+        """`inputs`, and what to add to its diagonal. That is positive even for dead channels, so it has an inverse."""
+        if not all(part.isfinite().all() for part in (*self._strips, self.targets)):
             raise ValueError(
                 f"Layer {layer!r} meets NaN or infinite values on the calibration data. Nothing was pruned."
             )
-        diagonal = self.inputs.diagonal(dim1=1, dim2=2)
+        diagonal = (inputs := self.inputs).diagonal(dim1=1, dim2=2)
         strength = DAMPING + SCARCITY_DAMPING * min(diagonal.shape[1] / self.rows, 2) ** 2
         damping = strength * (diagonal + 0.1 * diagonal.mean()) + 1e-12
         # Over millions of nearly equal rows, rounding can outgrow that, and leave a negative eigenvalue.
-        while torch.linalg.cholesky_ex(self.inputs + torch.diag_embed(damping / 2))[1].any():
+        while torch.linalg.cholesky_ex(inputs.diagonal_scatter(diagonal + damping / 2, 0, 1, 2))[1].any():
             damping = damping * 4
-        return damping
+        return inputs, damping
+
+
+def _strip_shapes(count: int) -> list[tuple[int, int]]:
+    height = math.ceil(count / math.ceil(count / STRIP))
+    return [(min(height, count - start), count - start) for start in range(0, count, height)]
+
+
+def gram_bytes(layer: Layer) -> int:
+    return 4 * layer.groups * sum(map(math.prod, _strip_shapes(inputs_of(layer) + 1)))
 
 
 def most_precise(device: torch.device) -> torch.dtype:

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.budget import GRAMS, Budget
-from prune_kit.calibration.gram import ENOUGH_SAMPLES, Gram, has_gram, inputs_of, with_ones
+from prune_kit.calibration.gram import ENOUGH_SAMPLES, Gram, gram_bytes, has_gram, inputs_of, with_ones
 from prune_kit.calibration.layer_calls import LayerCall, LayerWatcher
 from prune_kit.model.layers import Layer
 from prune_kit.model.samples import samples_in
@@ -32,8 +32,8 @@ def input_grams(batches: Batches, layers: Sequence[Layer]) -> Iterator[tuple[Lay
     for index, layer in enumerate(layers):
         if layer.weight not in batches.grams:
             missing = [other for other in layers[index:] if other.weight not in batches.grams]
-            sizes = np.cumsum([4 * other.groups * inputs_of(other) ** 2 for other in missing])
-            if sizes[-1] + sum(gram.inputs.nbytes for gram in batches.grams.values()) > room:
+            sizes = np.cumsum([gram_bytes(other) for other in missing])
+            if sizes[-1] + sum(gram.nbytes for gram in batches.grams.values()) > room:
                 batches.grams.clear()  # a model this large takes a pass for each part
             batches.grams.update(_gathered(batches, missing[: max(1, int((sizes <= room).sum()))]))
         if (gram := batches.grams[layer.weight]).rows:

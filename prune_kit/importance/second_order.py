@@ -154,8 +154,9 @@ def _consumers(batches: Batches, graph: Graph, layers: Sequence[Layer]) -> Itera
     sensitivities = output_sensitivities(batches, list(filter(has_gram, layers)))
     plain = _plain_channels(graph)
     for layer, gram in input_grams(batches, layers):
-        damping, means = gram.damping(layer.name)[:, :-1], gram.inputs[:, :-1, -1:].to(precise) / gram.rows
-        inputs = gram.inputs[:, :-1, :-1].to(precise, copy=True)
+        inputs, damping = gram.damped(layer.name)
+        damping, means = damping[:, :-1], inputs[:, :-1, -1:].to(precise) / gram.rows
+        inputs = inputs[:, :-1, :-1].to(precise, copy=True)
         inputs.baddbmm_(means, means.mT, alpha=-gram.rows)  # a bias or a norm takes up the means
         weight = _grouped(tensors[layer.weight], layer).to(precise)
         if layer.weight in sensitivities:

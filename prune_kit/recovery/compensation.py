@@ -27,11 +27,12 @@ def compensate(
     for layer, moments in input_grams(batches, cut):
         unknowns = Unknowns(layer, free[layer.weight], tensors, tape)
         lost = layer.outputs_first(dense[layer.weight] - tensors[layer.weight])[unknowns.rows]
-        columns = torch.arange(moments.inputs.shape[1], device=lost.device)
+        across = moments.inputs
+        columns = torch.arange(across.shape[1], device=lost.device)
         if unknowns.channels is not None:
             columns = torch.cat([columns[:-1].view(lost.shape[1], -1)[unknowns.channels].flatten(), columns[-1:]])
         lost = lost.flatten(1).unflatten(0, (layer.groups, -1))
-        across = moments.inputs[:, :, columns]
+        across = across[:, :, columns]
         unknowns.fit(Gram.of(moments.rows, across[:, columns], lost @ across[:, :-1]))
     folding.unfold()
 

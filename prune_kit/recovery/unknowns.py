@@ -28,7 +28,7 @@ class Unknowns:
 
     def fit(self, gram: Gram) -> None:
         """Add the change that best gives the gram's targets. Its last input is the constant 1."""
-        free, inputs, targets, damping = self._free, gram.inputs, gram.targets, gram.damping(self.layer.name)
+        free, targets, (inputs, damping) = self._free, gram.targets, gram.damped(self.layer.name)
         if self._offset:
             free = torch.cat([free, free.any(2, keepdim=True)], 2)
         else:

@@ -69,8 +69,16 @@ def test_damping_outgrows_the_rounding_of_a_gram_matrix():
     gram = Gram()
     gram.add(torch.ones(1, 8, 1000))
     gram.inputs[0, 0, 1] = gram.inputs[0, 1, 0] = 1001.0  # more than any real data could give
-    damped = gram.inputs + torch.diag_embed(gram.damping("layer"))
-    assert 0 < torch.linalg.eigvalsh(damped.double()).min() < 10
+    inputs, damping = gram.damped("layer")
+    assert 0 < torch.linalg.eigvalsh((inputs + torch.diag_embed(damping)).double()).min() < 10
+
+
+def test_a_wide_gram_matrix_is_whole_and_takes_little_over_half_the_room():
+    gram, patches = Gram(), torch.randn(2, 3001, 40)
+    gram.add(patches[..., :10])
+    gram.add(patches[..., 10:])
+    torch.testing.assert_close(gram.inputs, patches @ patches.mT, rtol=1e-4, atol=1e-4)
+    assert gram.nbytes < 0.6 * gram.inputs.nbytes
 
 
 def test_the_refit_is_least_squares(device):
