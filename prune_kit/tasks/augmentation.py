@@ -35,19 +35,23 @@ def has_pictures(call: Example) -> bool:
 
 
 def augmented(call: Example, kind: Augmentation, generator: torch.Generator) -> Example:
-    """All batches of images in the call get the same views, since a pair of them must stay aligned."""
+    """All batches of images in the call get the same views, and so do their masks, since they must stay aligned."""
     seed = int(torch.randint(2**31, (), generator=generator))
     in_lists = {id(one) for value in (*call.args, *call.kwargs.values()) if is_image_list(value) for one in value}
+    sizes = {(len(one), *one.shape[2:]) for one in tensors_in((call.args, call.kwargs)) if _is_picture(one)}
 
     def view(values: Tensor) -> Tensor:
         if id(values) in in_lists and _is_picture(values[None]):
             return _views(values[None], kind, generator)[0]
+        if values.shape in sizes and id(values) not in in_lists:  # a value for each pixel
+            moved = _views(values[:, None], kind, torch.Generator().manual_seed(seed), is_mask=True)
+            return moved[:, 0].to(values.dtype)
         return _views(values, kind, torch.Generator().manual_seed(seed)) if _is_picture(values) else values
 
     return mapped(call, view)
 
 
-def _views(images: Tensor, kind: Augmentation, generator: torch.Generator) -> Tensor:
+def _views(images: Tensor, kind: Augmentation, generator: torch.Generator, *, is_mask: bool = False) -> Tensor:
     area, ratio, across, down, flip, blend, whole = torch.rand(7, len(images), generator=generator)
 
     def for_each(numbers: Tensor) -> Tensor:
@@ -62,8 +66,8 @@ def _views(images: Tensor, kind: Augmentation, generator: torch.Generator) -> Te
     second_row = [zero, height, (1 - height) * (2 * down - 1)]
     matrices = torch.stack(first_row + second_row, 1).view(-1, 2, 3).to(images.device, non_blocking=True)
     grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
-    crops = F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
-    if kind is Augmentation.CROPS:
+    crops = F.grid_sample(images.float(), grid, "nearest" if is_mask else "bilinear", "border", align_corners=False)
+    if kind is Augmentation.CROPS or is_mask:
         return crops
     # Half of the crops are blended with another, by up to a half.
     partners = torch.randperm(len(images), generator=generator).to(images.device, non_blocking=True)

@@ -20,13 +20,15 @@ class Detections(NamedTuple):
     boxes: Tensor
     scores: Tensor
     labels: Tensor
+    masks: Tensor | None = None
+    """[detections, pixels] of bool, for a model that segments each object."""
 
     def best(self, count: int = MOST_DETECTIONS) -> Detections:
         order = self.scores.argsort(descending=True, stable=True)[:count]
-        return Detections(*(part.detach()[order].cpu() for part in self))
+        return Detections(*(part.detach()[order].cpu() for part in self if part is not None))
 
     def where(self, chosen: Tensor) -> Detections:
-        return Detections(*(part[chosen] for part in self))
+        return Detections(*(part[chosen] for part in self if part is not None))
 
     def without_duplicates(self) -> Detections:
         """Those that no better box of their class overlaps by more than a half."""
@@ -49,12 +51,17 @@ def box_errors(ours: Tensor, wanted: Tensor) -> Tensor:
 
 
 def overlaps(ours: Detections, theirs: Detections) -> Tensor:
-    """The IoU of each pair, or 0 where their classes differ."""
+    """The IoU of each pair, or 0 where their classes differ. It is that of their masks, where they have any."""
     one, other = ours.boxes[:, None], theirs.boxes[None]
     shared = (one[..., 2:].minimum(other[..., 2:]) - one[..., :2].maximum(other[..., :2])).clamp_min(0).prod(-1)
     union = sum((boxes[..., 2:] - boxes[..., :2]).prod(-1) for boxes in (one, other)) - shared
     is_same = (one == other).all(-1)  # also for a box with no area
-    return (shared / union.clamp_min(1e-12)).masked_fill(is_same, 1) * (ours.labels[:, None] == theirs.labels)
+    found = (shared / union.clamp_min(1e-12)).masked_fill(is_same, 1)
+    if ours.masks is not None and theirs.masks is not None:
+        shared = ours.masks.float() @ theirs.masks.float().T
+        union = ours.masks.sum(1)[:, None] + theirs.masks.sum(1) - shared
+        found = found.where(union == 0, shared / union)
+    return found * (ours.labels[:, None] == theirs.labels)
 
 
 def _hits(ours: Detections, true: Detections) -> Tensor:
@@ -78,7 +85,7 @@ def mean_average_precision(ours: Sequence[Detections], dense: Sequence[Detection
     threshold = CONFIDENT if top >= CONFIDENT else CONFIDENT * top  # a model that is sure of nothing has its best boxes
     true = [image.where(image.scores >= threshold) for image in dense]
     hits = torch.cat(list(map(_hits, ours, true)), 1)
-    scores, labels = (torch.cat([image[part] for image in ours]) for part in (1, 2))
+    scores, labels = torch.cat([image.scores for image in ours]), torch.cat([image.labels for image in ours])
     classes, counts = torch.cat([image.labels for image in true]).unique(return_counts=True)
     if not len(classes):
         return (float(not (scores >= CONFIDENT).any()),) * 2

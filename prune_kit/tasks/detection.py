@@ -24,7 +24,7 @@ class Detection(Task):
     """The loss is for each object that the dense model sees, so that thousands of empty anchors don't drown it."""
 
     name, order = "detection", 0
-    least: ClassVar = {"mAP": 0.6}
+    least: ClassVar = {"mAP": 0.6, "mask mAP": 0.6}
     scores_own_picks = True
 
     def __init__(self, evidence: Evidence) -> None:
@@ -82,7 +82,8 @@ class Detection(Task):
     def metrics(self, tallies: Sequence[Tally]) -> dict[str, float]:
         ours, dense = ([image for tally in tallies for image in tally[side]] for side in (0, 1))
         precision, kept = mean_average_precision(ours, dense)
-        return {"mAP": precision} | ({"kept": kept} if any(len(image.scores) for image in dense) else {})
+        name = "mAP" if all(image.masks is None for image in dense) else "mask mAP"
+        return {name: precision} | ({"kept": kept} if any(len(image.scores) for image in dense) else {})
 
     def view(self, answer: Answer, name: ClassNames) -> View:
         found = self._form.final(self.read(answer).images[0])
@@ -96,7 +97,8 @@ class Detection(Task):
     def describe(self, metrics: Mapping[str, float]) -> str:
         if "kept" not in metrics:
             return "the dense model finds no object, so nothing can be said of the boxes"
+        what, precision = ("boxes", metrics["mAP"]) if "mAP" in metrics else ("masks", metrics["mask mAP"])
         return (
-            f"the boxes have a mAP of {metrics['mAP']:.1%} against the dense model's, "
+            f"the {what} have a mAP of {precision:.1%} against the dense model's, "
             f"and {metrics['kept']:.0%} of its confident ones stay"
         )

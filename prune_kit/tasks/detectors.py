@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from torch import Tensor
 from prune_kit.tasks.answer import Answer
 from prune_kit.tasks.boxes import Detections, box_errors, corners
 from prune_kit.tasks.evidence import Evidence
+
+MASK_SIDE = 128  # each object's mask has the image's size, so only every few pixels are kept to compare
 
 
 class Scores(NamedTuple):
@@ -161,7 +164,7 @@ class Listed(Form):
             for kind in ("sigmoid", "softmax")
             if (own := [(op, part.float()) for op, part in parts if op == kind])
         ]
-        boxes, confidence = (torch.cat([image[part] for image in images]) for part in (0, 1))
+        boxes, confidence = torch.cat([image.boxes for image in images]), torch.cat([image.scores for image in images])
         return Raw(scores or [Scores(confidence[:, None].logit(1e-7), True)], boxes, confidence, images)
 
 
@@ -169,13 +172,21 @@ def _images_in(value: Any) -> Iterator[Detections]:
     if isinstance(value, Mapping) and "boxes" in value:
         scores = value["scores"].float()
         parts = value["boxes"].float(), scores, value.get("labels", torch.zeros_like(scores)).long()
-        yield from map(Detections, *parts) if scores.ndim > 1 else [Detections(*parts)]
+        yield from map(Detections, *parts) if scores.ndim > 1 else [Detections(*parts, _masks_in(value))]
     elif isinstance(value, Tensor) and value.shape[-1:] == (6,):
         for rows in value.float() if value.ndim == 3 else [value.float()]:
             yield Detections(rows[:, :4], rows[:, 4], rows[:, 5].long())
     elif isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _images_in(part)
+
+
+def _masks_in(image: Mapping[str, Any]) -> Tensor | None:
+    masks = image.get("masks")
+    if not (isinstance(masks, Tensor) and masks.ndim > 2 and len(masks) == len(image["scores"])):
+        return None
+    stride = math.ceil(max(masks.shape[-2:]) / MASK_SIDE)
+    return (masks[..., ::stride, ::stride] > 0.5).flatten(1)
 
 
 def form_of(evidence: Evidence) -> Form | None:

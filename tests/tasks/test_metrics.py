@@ -89,7 +89,8 @@ def test_map():
 
     ours, dense = zip(*(image() for _ in range(6)))
     reference = MeanAveragePrecision()
-    reference.update([one._asdict() for one in ours], [one.where(one.scores >= 0.5)._asdict() for one in dense])
+    true = [one.where(one.scores >= 0.5) for one in dense]
+    reference.update(*([dict(zip(("boxes", "scores", "labels"), one)) for one in side] for side in (ours, true)))
     # COCO reads the curve at 101 points, after it has filled the dips.
     assert mean_average_precision(ours, dense)[0] == pytest.approx(reference.compute()["map"].item(), abs=0.03)
     assert mean_average_precision(dense, dense) == pytest.approx((1, 1))
@@ -146,3 +147,20 @@ def test_an_unsure_detector_is_not_judged_by_its_one_best_box():
 def test_a_detector_that_finds_nothing_claims_no_boxes():
     model = Net(lambda net, x: [{"boxes": x.flatten()[:0].view(0, 4), "scores": x.flatten()[:0]}])
     assert "finds no object" in metrics_of(model, model, [pictures(1)]).text
+
+
+def test_objects_with_masks_are_judged_by_their_masks():
+    def image(shift):
+        corners, pixels = torch.arange(6)[:, None] * 10.0 + torch.tensor([0, 0, 9, 9]), torch.arange(64)
+        sides = (pixels >= corners[:, :1]) & (pixels < corners[:, 2:3])
+        masks = sides[:, :, None] & (sides & (pixels >= corners[:, :1] + shift * torch.arange(6)[:, None]))[:, None]
+        return {"boxes": corners, "scores": torch.linspace(0.9, 0.6, 6), "labels": torch.ones(6).long(), "masks": masks}
+
+    def detector(shift):
+        return Net(lambda net, x: [image(shift) | {"masks": image(shift)["masks"][:, None].float()}], a=nn.Linear(1, 1))
+
+    objective, (call,) = objective_for(detector(0), [pictures(1)])
+    (meter := Meter(objective)).add(*(objective.observed(call).run(detector(shift)) for shift in (1, 0)), 1)
+    found, wanted = meter.drift(held_out=True).worst, MeanAveragePrecision(iou_type="segm")([image(1)], [image(0)])
+    assert found.metric == "mask mAP" and found.text.startswith("the masks")
+    assert found.value == pytest.approx(wanted["map"].item(), abs=0.01) and found.value < 0.7

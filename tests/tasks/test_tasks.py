@@ -177,3 +177,13 @@ def test_only_images_are_augmented_and_a_pair_stays_aligned(kind):
     assert left.shape == images.shape and not torch.allclose(left, images) and left.max() <= images.max()
     torch.testing.assert_close(right, 2 * left)
     assert all(one is other for one, other in zip(rest, others))
+
+
+@pytest.mark.parametrize("kind", [Augmentation.FLIPS, Augmentation.CROPS])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.long])
+def test_a_pixel_mask_follows_its_image(kind, dtype):
+    mask = (torch.arange(32) < 20).expand(8, 32, 32)
+    call = Example((mask[:, None].float().expand(8, 3, 32, 32),), {"pixel_mask": mask.to(dtype)})
+    moved = augmented(call, kind, torch.Generator().manual_seed(0))
+    assert moved.kwargs["pixel_mask"].dtype == dtype and not torch.equal(moved.kwargs["pixel_mask"].bool(), mask)
+    assert torch.equal(moved.kwargs["pixel_mask"].bool(), moved.args[0][:, 0] > 0.5)
