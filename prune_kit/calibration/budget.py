@@ -146,10 +146,13 @@ class Budget:
         """How many of a planner's cuts are refitted and trained briefly, before one is chosen."""
         return 1 + (self.effort >= 1) + self.affords_many_refits
 
-    def steps(self, student: Cost, batch: int, samples: float) -> int:
-        """For a recovery that has `samples` to draw on. A step is the teacher's forward, and three of the student's."""
+    def steps(self, student: Cost, batch: int, samples: float, work: float = 1.0) -> int:
+        """For a recovery that has `samples` to draw on. A step is the teacher's forward, and three of the student's.
+
+        `work` is that of a training sample, over that of the sample whose cost was counted.
+        """
         machine = self.machine
-        seconds = batch * (self._seconds(self.cost) + 3 * self._seconds(student))
+        seconds = batch * work * (self._seconds(self.cost) + 3 * self._seconds(student))
         seconds += student.weight_bytes * 2 / machine.bytes_per_second
         seconds += (self.cost.ops + 3 * student.ops) * machine.seconds_per_op
         most = min(MOST_STEPS, MOST_PASSES * samples / batch)

@@ -69,6 +69,11 @@ class Padding:
                 # With two masks of one shape, as in a translator, a position is padding only where both say so.
                 self._real[real.shape] = real | self._real.get(real.shape, False)
 
+    @property
+    def masks(self) -> list[Tensor]:
+        """True at the real positions, for each shape that has a mask."""
+        return list(self._real.values())
+
     def mask(self, shape: Sequence[int]) -> Tensor | None:
         """True at the real positions, if the call has a mask of this shape."""
         return self._real.get(tuple(shape))

@@ -14,12 +14,12 @@ from tqdm.auto import tqdm
 
 from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.judge import Judge
-from prune_kit.calibration.stream import training_stream
+from prune_kit.calibration.stream import TrainingData
 from prune_kit.model.errors import first_line
 from prune_kit.model.example import Example
 from prune_kit.model.modes import sandbox
 from prune_kit.model.naming import named_tensors
-from prune_kit.model.samples import mapped, samples_in
+from prune_kit.model.samples import mapped
 from prune_kit.ops.masking import MaskApplier
 from prune_kit.recovery.captured import CapturedStep
 from prune_kit.recovery.features import Features
@@ -48,6 +48,7 @@ class Distillation:
     def __init__(
         self,
         batches: Batches,
+        data: TrainingData,
         judge: Judge,
         student: nn.Module,
         features: Features,
@@ -61,12 +62,12 @@ class Distillation:
         self._weights = [one for one in student.parameters() if one.is_floating_point() and id(one) not in still]
         matrices = [one for one in self._weights if one.ndim > 1]
         inputs = sum(one.numel() for one in matrices) / max(sum(map(len, matrices)), 1)
-        batch = min(samples_in(batches.fitted[0]), batches.budget.training_batch, 32)  # a smaller one is noisier
+        batch = min(data.batch_size, 32)  # a smaller one is noisier
         self._first_rate = FIRST_RATE * (1024 / max(inputs, 1) * batch / 32) ** 0.5
         self._factors = [FAST_FACTOR if id(one) in fast else 1.0 for one in self._weights]
         masked = [(tensors[name], mask) for name, mask in masks if name in tensors]
         self._zero = MaskApplier(*zip(*masked)) if masked else lambda: None
-        self._teacher, self._stream = Teacher(batches, features), training_stream(batches)
+        self._teacher, self._stream = Teacher(batches, features), data.stream()
         self._generator = torch.Generator().manual_seed(0)
         self._channels_last = batches.device.type == "cuda" and _takes_channels_last(batches, student)
         self._best = self._state()
@@ -96,7 +97,9 @@ class Distillation:
         def update(call: Example, number: int | None) -> None:
             if (loss := teacher.loss(student, call, number)) is not None:
                 loss.backward()
-                torch.nn.utils.clip_grad_norm_(weights, 1.0)
+                norm = torch.nn.utils.clip_grad_norm_(weights, 1.0)
+                # A fused optimizer then skips a step that overflowed, as under GradScaler, with no wait for the GPU.
+                optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
                 optimizer.step()
                 optimizer.zero_grad()
 

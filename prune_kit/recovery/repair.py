@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.budget import JUDGING, Cost
 from prune_kit.calibration.judge import Judge
+from prune_kit.calibration.stream import TrainingData
 from prune_kit.graph.tape import Tape
 from prune_kit.model.copying import light_copy, scratch_copy
 from prune_kit.model.layers import Layer
 from prune_kit.model.modes import full_precision
 from prune_kit.model.naming import is_within, named_tensors
-from prune_kit.model.samples import samples_in
 from prune_kit.ops.masking import apply_masks_
 from prune_kit.recovery.compensation import compensate
 from prune_kit.recovery.distillation import SHORTEST_TRIAL, Distillation, trial_length
@@ -157,7 +157,8 @@ class Repair:
             masks = [] if narrowing.edits or cut.removal.edits else cut.masks
             features = Features(batches, student, narrowing)
             try:
-                Distillation(batches, self.judge, student, features, masks, frozen, fast).run(steps, tune=not briefly)
+                distillation = Distillation(batches, self._data, self.judge, student, features, masks, frozen, fast)
+                distillation.run(steps, tune=not briefly)
             except KeyboardInterrupt:
                 if briefly or not self._survives_ctrl_c:
                     raise
@@ -165,12 +166,15 @@ class Repair:
         _widen(student, narrowing, model := self._copy(start.model, cut))
         return min(start, replace(start, model=model, loss=self.judge.loss(model)), key=lambda one: one.loss)
 
+    @cached_property
+    def _data(self) -> TrainingData:
+        return TrainingData(self.batches)
+
     def _default_steps(self, student: nn.Module) -> int:
         batches = self.batches
         cost = Cost.of(student, batches.first, Tape(student, batches.first))
-        calls = batches.some(batches.fitted, batches.samples, batches.budget.training_batch)
-        size = max(map(samples_in, calls)) if len(calls) < 3 else round(batches.samples / len(calls))
-        steps = batches.budget.steps(cost, size, batches.samples + batches.reader.samples_left)
+        samples = batches.samples + batches.reader.samples_left
+        steps = batches.budget.steps(cost, self._data.batch_size, samples, self._data.work)
         return steps if steps >= SHORTEST_TRIAL else 0
 
     def __call__(self, cut: Cut) -> Repaired:

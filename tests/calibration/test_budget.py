@@ -11,7 +11,7 @@ from prune_kit import Pruner, prune
 from prune_kit.calibration import budget, moments
 from prune_kit.calibration.batches import Batches
 from prune_kit.calibration.judge import Judge
-from prune_kit.calibration.stream import training_stream
+from prune_kit.calibration.stream import TrainingData
 from prune_kit.model.example import Example
 from prune_kit.model.layers import find_layers
 from prune_kit.pruner import pruned_copy
@@ -60,7 +60,7 @@ def test_the_stream_has_every_sample_that_is_not_held_out(wrap, monkeypatch):
     rows = torch.arange(1000.0)[:, None]
     batches = Batches(wrap(rows), Example((rows[:1],)), nn.Linear(1, 2).requires_grad_(False))
     held = torch.cat([call.args[0] for call in batches.held_out])
-    drawn = torch.cat([call.args[0] for _, call in islice(training_stream(batches), 200)])
+    drawn = torch.cat([call.args[0] for _, call in islice(TrainingData(batches).stream(), 200)])
     assert batches.samples + len(held) == 200
     assert torch.equal(torch.cat([drawn.unique(), held[:, 0]]).sort().values, rows[:, 0])
 

@@ -222,7 +222,7 @@ def test_a_search_shows_it_beside_the_plain_resize():
     dense = timm_vit().eval()
     found = search(dense, images(2), [images(16)], speedups=[1.1], runtime=lambda *call: macs(*call) / 1e9, recover=0)
     cuts = {point.kind: point for point in found.points}
-    assert "first token" in cuts["pruned"].cut and cuts["pruned"].metric == 1
+    assert "first token" in cuts["pruned"].cut and cuts["pruned"].metric == pytest.approx(1)
     assert "first token" not in cuts["resize alone"].cut
 
 

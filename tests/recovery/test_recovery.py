@@ -53,6 +53,18 @@ def test_a_training_that_goes_wrong_changes_nothing(monkeypatch):
     assert same_state(ruined, plain.state_dict())
 
 
+def test_a_step_that_overflows_is_skipped(device):
+    def forward(net, x):
+        answer = net.layers(x)
+        if answer.requires_grad and net.layers[0].weight.requires_grad:
+            answer.register_hook(lambda slope: slope * torch.where(x[0, 0] > 3, torch.inf, 1))
+        return answer
+
+    model, data = Net(forward, layers=mlp()).to(device), 3 * torch.randn(512, 6)
+    plain, recovered = (pruned_copy(model, data[:1], data, sparsity=0.5, recover=steps) for steps in (0, 150))
+    assert recovered.drift["loss"] < 0.99 * plain.drift["loss"]
+
+
 def test_it_is_on_by_default_seeded_and_leaves_ignored_layers_and_the_callers_random_numbers_alone():
     model, data, results = mlp(), 3 * torch.randn(16, 6), []
     for seed in (1, 2):
