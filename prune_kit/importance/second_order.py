@@ -104,10 +104,9 @@ def unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray:
 
 def _unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray:
     losses, predicted, changes = np.zeros(len(keep)), {}, defaultdict(list)
-    bar = tqdm(
-        _read_groups(batches, graph), "Scoring", len(graph.groups), unit="group", leave=False, delay=2, disable=None
-    )
-    for index, readers in bar:
+    bar = tqdm(None, "Scoring", len(graph.groups), unit="group", leave=False, delay=2, disable=None)
+    for index, readers in _read_groups(batches, graph):
+        bar.update()
         units = _kept_units(graph.groups[index], keep)
         blocks = [(reader.inverse, reader.scaled, reader.columns(graph, units)) for reader in readers]
         order, local = eliminate(blocks, len(units))
@@ -117,6 +116,8 @@ def _unit_losses(batches: Batches, graph: Graph, keep: np.ndarray) -> np.ndarray
         for reader in readers:
             columns = reader.columns(graph, np.sort(units[order[:count]])).flatten()
             changes[reader.layer].append((index, *reader.change_without(columns)))
+        del readers, reader, blocks  # before the next inverse is made
+    bar.close()
 
     # Errors in some layers fade on their way to the output and others add up, so measure how much for each group.
     measured = output_losses(batches, changes)
@@ -137,6 +138,7 @@ def _read_groups(batches: Batches, graph: Graph) -> Iterator[tuple[int, list[Con
             ready[index].append(consumer)
             if len(ready[index]) == missing[index]:
                 yield index, ready.pop(index)
+        del consumer
     yield from ready.items()  # some of their readers have no Gram matrix
 
 
@@ -173,3 +175,4 @@ def _consumers(batches: Batches, graph: Graph, layers: Sequence[Layer]) -> Itera
         inputs = torch.linalg.cholesky(inputs)  # one name for all three, so that only two are held at a time
         inputs = torch.cholesky_inverse(inputs)
         yield Consumer(layer, inputs, means, weight, weight * scale.sqrt())
+        del inputs

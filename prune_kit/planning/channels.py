@@ -18,12 +18,14 @@ from prune_kit.model.naming import layer_name
 from prune_kit.options import Options
 from prune_kit.planning.allocation import Allocator
 from prune_kit.planning.analysis import Analysis
+from prune_kit.planning.correction import corrections, kinds_of
 from prune_kit.planning.costs import Cost, TensorCost, channel_count, mac_cost, parameter_counts
 from prune_kit.planning.ranking import Ranking, step_losses
 from prune_kit.planning.refusals import costliest, with_remedies
 from prune_kit.planning.speedup import plan_widths
 from prune_kit.planning.strategy import Strategy
 from prune_kit.planning.widths import ROUNDING, WidthSteps
+from prune_kit.recovery.repair import Cut, Repair, Repaired
 from prune_kit.surgery.equivalence import ShrinkError, shrink_fault
 from prune_kit.surgery.masks import ChannelMasks
 from prune_kit.surgery.plan import Plan
@@ -111,36 +113,65 @@ class ChannelPruning(Strategy):
     def reduce(self, values: Sequence[Tensor]) -> Tensor:
         return self._scorer.reduce(values)
 
-    def _scores(self, criterion: Criterion, inputs: ScoringInputs) -> np.ndarray:
+    def scores(self, criterion: Criterion, inputs: ScoringInputs) -> np.ndarray:
         inputs = self._as_computed(criterion, inputs)
         return criterion.of_units(self._scorer, inputs, self._scorer.l1(inputs), self.keep)
 
     def removal_order(self, criterion: Criterion, inputs: ScoringInputs) -> np.ndarray:
-        return self._ranking.order(self._scores(criterion, inputs), self.keep)
+        return self._ranking.order(self.scores(criterion, inputs), self.keep)
 
     @property
     def awaits_timing(self) -> bool:
         return bool(self._options.speedup) and self._final is None
 
     def time_ahead(self, inputs: ScoringInputs) -> None:
-        self._time(Lamp(), self._scores(Lamp(), inputs))
+        self._time(Lamp(), self.scores(Lamp(), inputs))
 
     def forget_target(self) -> None:
         self._final = None
 
-    def ranked(self, criterion: Criterion, inputs: ScoringInputs) -> tuple[np.ndarray, np.ndarray]:
-        """The order in which units go, and what a unit loses on each of `steps`."""
-        scores = self._scores(criterion, inputs)
-        return self._ranking.order(scores, self.keep), self._losses(criterion, scores)
+    def order(self, scores: np.ndarray) -> np.ndarray:
+        """The order in which units go."""
+        return self._ranking.order(scores, self.keep)
 
-    def _losses(self, criterion: Criterion, scores: np.ndarray) -> np.ndarray:
+    def checked(self, scores: np.ndarray, criterion: Criterion, repair: Repair, fraction: float) -> np.ndarray:
+        """The scores, corrected by trial cuts to `fraction` of the cost if that gives a better cut on held-out data."""
+        batches, steps, sizes, order = repair.batches, self.steps, self.graph.sizes, self.order(scores)
+        budget = fraction * self._cost.total(sizes)
+        competes = criterion.needs_calibration and self._options.scope != "layer" and self._final is None
+        is_open = competes and self.keep.all() and self._cost.total(steps.minimum) < budget and fraction < 1
+        # A trial can't show the harm to classes that the data lacks, and would undo the credit that they got.
+        if not (is_open and batches.held_out) or batches.unseen_classes:
+            return scores
+
+        allocator = Allocator(steps, self._cost, sizes, steps.minimum)
+
+        def widths(scores: np.ndarray) -> np.ndarray:
+            return allocator.by_loss(budget, self.losses(criterion, scores), True)
+
+        def loss(kept: np.ndarray) -> float:
+            masks = self._layout.views(self._layout.flat(self._ranking.highest(order, kept)).to(batches.device))
+            return repair.compensated(Cut(list(zip(self.masked, masks)))).loss
+
+        kept, even = widths(scores), allocator.evenly(budget)
+        kinds = kinds_of([group.name for group in self.graph.groups], self._cost.marginal(sizes) * sizes)
+        tried = np.where(np.bincount(kinds, sizes - kept)[kinds], kept, even)  # a kind may be spared by mistake
+        lost = self.losses(criterion, scores) * (steps.upper - steps.lower) * steps.down_to(tried)
+        factors = corrections(
+            kinds, np.bincount(steps.group, lost, len(sizes)), lambda chosen: loss(np.where(chosen, tried, sizes))
+        )
+        other = widths(corrected := scores * factors[self.graph.group_of_unit])
+        return corrected if (other != kept).any() and loss(other) < loss(kept) else scores
+
+    def losses(self, criterion: Criterion, scores: np.ndarray) -> np.ndarray:
+        """What a unit loses on each of `steps`."""
         # Only calibration tells what a group is worth beside another. Without it, each counts the same.
         criterion, scores = criterion if criterion.needs_calibration else Lamp(), np.abs(scores)
         order = self._ranking.order(scores, self.keep)
         return self.steps.rising(step_losses(self.graph, self.steps, criterion, scores, self.keep, order))
 
     def _time(self, criterion: Criterion, scores: np.ndarray) -> None:
-        model, example, losses = self._analysis.model, self._analysis.example, self._losses(criterion, scores)
+        model, example, losses = self._analysis.model, self._analysis.example, self.losses(criterion, scores)
         self.fix(
             *plan_widths(model, example, self.graph, self.steps, losses, criterion.needs_calibration, self._options)
         )
@@ -150,7 +181,16 @@ class ChannelPruning(Strategy):
         self._final = {"kept": kept.tolist(), "speedup": speedup and float(speedup)}
 
     def select(self, progress: float, criterion: Criterion, inputs: ScoringInputs) -> None:
-        scores = self._scores(criterion, inputs)
+        self._select(progress, criterion, self.scores(criterion, inputs))
+
+    def repaired(self, progress: float, criterion: Criterion, inputs: ScoringInputs, repair: Repair) -> Repaired:
+        scores = self.scores(criterion, inputs)
+        if progress >= 1:
+            scores = self.checked(scores, criterion, repair, self._options.fraction_kept)
+        self._select(progress, criterion, scores)
+        return repair(self.cut(repair.batches.device))
+
+    def _select(self, progress: float, criterion: Criterion, scores: np.ndarray) -> None:
         order = self._ranking.order(scores, self.keep)
         if self.awaits_timing:
             self._time(criterion, scores)

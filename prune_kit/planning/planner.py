@@ -45,6 +45,7 @@ class Planner:
         self._criterion, self._inputs = criterion, inputs
         self._recovers, self._trains_on = dimensions.options.recover != 0, trains_on
         self._losses: dict[Choice, float] = {}  # before any recovery
+        self._checked: dict[float, np.ndarray] = {}  # by budget
         self._latest: Candidate | None = None
         self.compared: list[tuple[Choice, float]] = []
         """The candidates for the latest budget, each with the loss that it is ranked by."""
@@ -155,9 +156,11 @@ class Planner:
             starts = [self._at(free, one, rung) for one, own in rungs.items() for rung in own if rung >= 0]
             for start in dict.fromkeys([*starts, free]):
                 if not self._fits(start, budget) and self._is_worth_narrowing(start, budget):
-                    yield from filter(None, [self._costs.narrowed(start, budget, self._ranked_units[1])])
+                    yield from filter(None, [self._costs.narrowed(start, budget, self._step_losses(budget))])
             if not self.compared:
-                smallest = self._costs.narrowed(smallest._replace(kept=None), budget, self._ranked_units[1]) or smallest
+                smallest = (
+                    self._costs.narrowed(smallest._replace(kept=None), budget, self._step_losses(budget)) or smallest
+                )
         if not self.compared:
             yield smallest
 
@@ -172,7 +175,7 @@ class Planner:
         )
 
     def _is_worth_narrowing(self, start: Choice, budget: float) -> bool:
-        if not self.compared or not (guess := self._costs.guess_narrowed(start, budget, self._ranked_units[1])):
+        if not self.compared or not (guess := self._costs.guess_narrowed(start, budget, self._step_losses(budget))):
             return True
         return self._expected_loss(guess) <= WORST_GUESS_AT_WIDTHS * min(loss for _, loss in self.compared)
 
@@ -212,15 +215,20 @@ class Planner:
         return self._fits(self._at(start, dimension, rung - 1), budget)
 
     @cached_property
-    def _ranked_units(self) -> tuple[np.ndarray, np.ndarray]:
+    def _scores(self) -> np.ndarray:
         assert self._dimensions.widths is not None
-        return self._dimensions.widths.ranked(self._criterion, self._inputs)
+        return self._dimensions.widths.scores(self._criterion, self._inputs)
+
+    def _step_losses(self, budget: float) -> np.ndarray:
+        widths = self._dimensions.widths
+        assert widths is not None
+        if budget not in self._checked:
+            scores = widths.checked(self._scores, self._criterion, self._repair, budget)
+            self._checked[budget] = widths.losses(self._criterion, scores)
+        return self._checked[budget]
 
     def keep(self, choice: Choice) -> np.ndarray | None:
         """Which units stay."""
-        widths = self._dimensions.widths
-        return (
-            Ranking(widths.graph).highest(self._ranked_units[0], np.array(choice.kept))
-            if widths and choice.kept
-            else None
-        )
+        if not ((widths := self._dimensions.widths) and choice.kept):
+            return None
+        return Ranking(widths.graph).highest(widths.order(self._scores), np.array(choice.kept))

@@ -58,7 +58,10 @@ class Strategy(ABC):
     def repaired(self, progress: float, criterion: Criterion, inputs: ScoringInputs, repair: Repair) -> Repaired:
         """`select`, and find the weights that make up for it. The caller restores the state if this raises."""
         self.select(progress, criterion, inputs)
-        return repair(Cut(list(zip(self.masked, self.masks(repair.batches.device))), narrowing=self.plan()))
+        return repair(self.cut(repair.batches.device))
+
+    def cut(self, device: torch.device) -> Cut:
+        return Cut(list(zip(self.masked, self.masks(device))), narrowing=self.plan())
 
     @cached_property
     def has_weight_norm(self) -> bool:
