@@ -90,7 +90,7 @@ class MixedPruning(Strategy):
         if self._choice is None:
             try:
                 planner = Planner(self.dimensions, self.costs, repair, criterion, inputs, trains_on=self.trains_on)
-                choice, result = planner.best(self._options.fraction_kept, recover=progress >= 1)
+                choice, result = planner.best(self._options.fraction_kept)
                 self._choose(choice, 1 / self.costs.fraction(choice) if self._options.speedup else None)
             finally:
                 self._costs = None  # with its copies of the model
@@ -98,7 +98,7 @@ class MixedPruning(Strategy):
                 if self._widths and (keep := planner.keep(choice)) is not None:
                     self._widths.set_keep(keep)
                 self._reach(True)
-                return result
+                return repair.last_recovery(result)
         self.select(progress, criterion, inputs)
         keep = self._widths.keep if self._widths else None
         return repair(self.dimensions.cut(self._now, keep, repair.batches.reference))

@@ -50,8 +50,11 @@ class Planner:
         self.compared: list[tuple[Choice, float]] = []
         """The candidates for the latest budget, each with the loss that it is ranked by."""
 
-    def best(self, budget: float, *, recover: bool = True) -> Candidate:
-        """Every candidate has been counted or timed within `budget`, a fraction of the dense cost."""
+    def best(self, budget: float) -> Candidate:
+        """Every candidate has been counted or timed within `budget`, a fraction of the dense cost.
+
+        The result is refitted, and ready for its recovery.
+        """
         self._costs.check_reach(budget)
         repair, finalists, self.compared = self._repair, list[Candidate](), []
         baseline = self.baseline(budget) if budget < 1 else None
@@ -66,9 +69,7 @@ class Planner:
                     progress.update()
         self._latest = None
         finalists[:] = (Candidate(choice, repair.refitted(start)) for choice, start in finalists)
-        choice, start = min(finalists, key=self._final_loss) if len(finalists) > 1 else finalists[0]
-        finalists.clear()
-        return Candidate(choice, repair.recovered(start) if recover else start)
+        return min(finalists, key=self._final_loss) if len(finalists) > 1 else finalists[0]
 
     def _candidate(self, choice: Choice) -> Candidate:
         if self._latest is None or self._latest.choice != choice:

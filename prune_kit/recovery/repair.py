@@ -178,7 +178,12 @@ class Repair:
         return steps if steps >= SHORTEST_TRIAL else 0
 
     def __call__(self, cut: Cut) -> Repaired:
-        return self.recovered(self.refitted(self.compensated(cut)))
+        return self.last_recovery(self.refitted(self.compensated(cut)))
+
+    def last_recovery(self, start: Repaired) -> Repaired:
+        """No other cut follows, so the Gram matrices make room for the optimizer."""
+        self.batches.grams.clear()
+        return self.recovered(start)
 
     def changes(self, result: Repaired) -> dict[str, Tensor]:
         """New values, by name, for the tensors that differ from the dense model's."""

@@ -18,6 +18,7 @@ from prune_kit.options import Options
 from prune_kit.planning.choice_costs import TimedCosts
 from prune_kit.planning.choices import Choice, Counts, Dimensions
 from prune_kit.planning.planner import Planner
+from prune_kit.recovery.repair import Repaired
 from prune_kit.storage.pretrained.saving import take_over_saving
 
 
@@ -45,7 +46,12 @@ class Candidates:
 
     def pruned(self, speedup: float) -> tuple[nn.Module, float, str]:
         """The model, its measured speed-up, and what was cut."""
-        choice, repaired = self._repair.batches.retrying(lambda: self._planner.best(1 / speedup))
+
+        def attempt() -> tuple[Choice, Repaired]:
+            choice, start = self._planner.best(1 / speedup)
+            return choice, self._repair.recovered(start)
+
+        choice, repaired = self._repair.batches.retrying(attempt)
         if not repaired.cut.masks_anything:
             repaired.cut.resizing.apply(alone := plain_copy(self._repair.batches.reference))
             if same_weights(repaired.model, alone):  # new norm statistics would only make it look like another model
