@@ -35,7 +35,7 @@ _VERBS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "inspect": (inspect, _LIMITS),
     "sensitivity": (sensitivity, ("criterion", "ignore", "task")),
     "prune": (prune, tuple(signature(Options).parameters)),
-    "search": (search, (*_LIMITS, "criterion", "runtime", "recover", "task", "effort")),
+    "search": (search, (*_LIMITS, "criterion", "scope", "runtime", "recover", "task", "effort")),
     "export": (export, ("task",)),
     "report": (report, ()),
 }

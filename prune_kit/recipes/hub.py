@@ -173,6 +173,11 @@ def _transformers_model(source: str, config: dict[str, Any], num_classes: int | 
     # A config can name an attention kernel to fetch from the hub.
     options: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": None, "dtype": torch.float32}
     if num_classes is not None and num_classes != len(_transformers_labels(config)):
+        if _main_input(config) != "pixel_values":
+            raise ValueError(
+                "It takes text, and fit trains only image classifiers. Give it to prune or search with a text file as "
+                "--data, or train it in your own LightningModule with PruningCallback."
+            )
         kind = transformers.AutoModelForImageClassification
         options["num_labels"] = num_classes
     if Path(source).is_dir() and read_record(source) and "num_labels" not in options:
