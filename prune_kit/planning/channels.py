@@ -154,7 +154,7 @@ class ChannelPruning(Strategy):
             return repair.compensated(Cut(list(zip(self.masked, masks)))).loss
 
         kept, even = widths(scores), allocator.evenly(budget)
-        kinds = kinds_of([group.name for group in self.graph.groups], self._cost.marginal(sizes) * sizes)
+        kinds = kinds_of([group.name for group in self.graph.groups], self._macs.marginal(sizes) * sizes)
         tried = np.where(np.bincount(kinds, sizes - kept)[kinds], kept, even)  # a kind may be spared by mistake
         lost = self.losses(criterion, scores) * (steps.upper - steps.lower) * steps.down_to(tried)
         factors = corrections(

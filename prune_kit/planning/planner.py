@@ -57,6 +57,8 @@ class Planner:
         """
         self._costs.check_reach(budget)
         repair, finalists, self.compared = self._repair, list[Candidate](), []
+        if self._dimensions.widths and budget < 1 and not self._fits(self._free, budget):
+            self._step_losses(budget)  # scoring takes the most memory, so it comes before any finalist is held
         baseline = self.baseline(budget) if budget < 1 else None
         if baseline and self._fits(faster := Choice(baseline.levels | self._free.levels), budget):
             baseline = faster  # with the same outputs
