@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.calibration.budget import EFFORTS
-from prune_kit.dimensions import KINDS, Dimension
+from prune_kit.dimensions import KINDS, PORTABLE, Dimension
 from prune_kit.importance.criteria import CRITERIA, criterion_for
 from prune_kit.model.naming import Pattern, nearest
 from prune_kit.runtimes.runtime import Runtime, RuntimeOption
@@ -156,7 +156,7 @@ class Options:
     @property
     def live_dimensions(self) -> list[str]:
         """Those asked for that change the live model before any shrink."""
-        return [] if self.portable else sorted(kind.option for kind in self._kinds if kind.is_live)
+        return sorted(kind.option for kind in self._kinds if (kind in PORTABLE if self.portable else kind.is_live))
 
     @property
     def _kinds(self) -> list[type[Dimension]]:

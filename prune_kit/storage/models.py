@@ -228,7 +228,7 @@ def _fill(model: nn.Module, saved: Mapping[str, Any], plan: Plan, path: str) -> 
         for name, shape in shapes.items()
         if tuple(saved["dense_shapes"].get(name, shape)) == shape or name in saved["cut_earlier"]
     }
-    # A model with a resize notes every number within it.
+    # A model with a resize or a bypass notes every number within it.
     noted = [""] if any(edit.changes_outputs for edit in plan.module_edits) else plan.removed
     unknown = [name for name in unknown_groups(model, recorded) if not is_within(name, noted)]
     if unknown and resized.keys() & unrecorded.keys():

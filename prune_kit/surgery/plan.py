@@ -166,7 +166,7 @@ def check_record(module: nn.Module, state: dict[str, Any], prefix: str, *rest: A
         return [edit for edit in edits if edit.get("kind") != SetAttribute.__name__]
 
     if prefix + KEY in state and scaling(decoded(state.pop(prefix + KEY))) != scaling(_recorded(module)):
-        rest[-1].append(f"The weights are for another resolution than {prefix[:-1] or 'the model'} works at.")
+        rest[-1].append(f"The weights are for another resolution or depth than {prefix[:-1] or 'the model'} has.")
 
 
 def note_edits(module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:

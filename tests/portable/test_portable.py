@@ -14,6 +14,7 @@ import prune_kit
 from prune_kit.callbacks import PruningCallback
 from prune_kit.graph.tape import Tape
 from prune_kit.model.example import Example
+from prune_kit.options import Options
 from prune_kit.recovery.replay import PRUNED, Replay
 from prune_kit.surgery.equivalence import ShrinkError
 from tests.helpers import parameters, relative_error
@@ -288,3 +289,15 @@ def test_a_refit_sees_the_model_without_the_norms_of_its_removed_layers():
     replay.run_to(len(tape.steps))
     del model.bert.encoder.layer[1]
     assert relative_error(replay.values[PRUNED][tape.outputs[0]], call.run(model).logits) < 1e-5
+
+
+def test_the_weights_of_a_model_that_bypasses_layers_never_load_as_the_dense_model(tmp_path):
+    batches, options = texts(4), {"keep_macs": 0.7, "dimensions": "blocks", **QUICKLY}
+    prune_kit.Pruner(live := bert(), batches[0], **options).step(1.0, calibration=batches)
+    with pytest.raises(RuntimeError, match="_prune_kit_record"):
+        bert().load_state_dict(dict(live.state_dict()))
+    live.load_state_dict(live.state_dict())
+    torch.save(dict(live.state_dict()), tmp_path / "plain.pt")
+    loaded = prune_kit.load(bert(), tmp_path / "plain.pt").eval()
+    assert relative_error(loaded(**batches[0]).logits, live(**batches[0]).logits) < 1e-5
+    assert Options.parse(options).live_dimensions == ["blocks"]  # so ddp_spawn is refused

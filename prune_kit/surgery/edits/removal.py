@@ -55,7 +55,7 @@ class Bypass(ModuleEdit):
     """Have a layer return its input, until the shrink removes it. `outputs` is as for `Replace`."""
 
     outputs: int | None
-    effect, is_hook = "is bypassed", True
+    effect, is_hook, changes_outputs = "is bypassed", True, True
 
     def apply(self, model: nn.Module) -> None:
         if not isinstance(module := named_modules(model)[self.name], Removed):
