@@ -61,20 +61,53 @@ class LayerCall:
         """What the layer would give with another weight, [outputs, inputs, ...], and bias."""
         return self.op(**self.arguments | {"input": self.arguments["input"].detach(), "weight": weight, "bias": bias})
 
-    def patches(self, channels: Tensor | None = None) -> Iterator[Tensor]:
-        """The rows of X in `output = X Wᵀ`, in chunks of [groups, inputs, rows], over the given input channels."""
+    def patches(self, channels: Tensor | None = None, rows: Tensor | None = None) -> Iterator[Tensor]:
+        """The `rows` of X in `output = X Wᵀ`, in chunks of [groups, inputs, rows], over the given input channels."""
+        if rows is not None:
+            yield from self._patches_at(rows if self._real_rows is None else self._real_rows[rows], channels)
+            return
         start, real = 0, self._real_rows
         for chunk in self._all_patches(channels):
             stop = start + chunk.shape[2]
             yield chunk if real is None else chunk[:, :, real[(real >= start) & (real < stop)] - start]
             start = stop
 
-    def _all_patches(self, channels: Tensor | None) -> Iterator[Tensor]:
+    def _source(self) -> tuple[Tensor, torch.Size]:
+        """The input as [samples, channels, ...], and the size of the kernel."""
         source, kernel = self.arguments["input"].float(), self.arguments["weight"].shape[2:]
         if not kernel:
-            source = source.reshape(-1, source.shape[-1])
-        elif source.ndim == len(kernel) + 1:
-            source = source[None]
+            return source.reshape(-1, source.shape[-1]), kernel
+        return source[None] if source.ndim == len(kernel) + 1 else source, kernel
+
+    def _window(self, kernel: torch.Size) -> tuple[tuple[int, ...], tuple[int, ...], list[tuple[int, int]]]:
+        """For each axis, the stride, the dilation, and the padding before and after."""
+        stride, dilation = (_each_axis(self.arguments.get(key, 1), len(kernel)) for key in ("stride", "dilation"))
+        if (padding := self.arguments.get("padding", 0)) == "same":
+            spans = [step * (size - 1) for step, size in zip(dilation, kernel)]
+            return stride, dilation, [(span // 2, span - span // 2) for span in spans]
+        return (
+            stride,
+            dilation,
+            [(size, size) for size in _each_axis(0 if padding == "valid" else padding, len(kernel))],
+        )
+
+    def _patches_at(self, positions: Tensor, channels: Tensor | None) -> Iterator[Tensor]:
+        """Picked from a view of the input, since an early layer's patches would be its largest tensor by far."""
+        windows, kernel = self._source()
+        if kernel:
+            stride, dilation, padding = self._window(kernel)
+            windows = _padded(windows, padding)
+            for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation), 2):
+                windows = windows.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
+            windows = windows.movedim(1, 1 + len(kernel))  # [samples, *positions, channels, *kernel]
+        places, each = windows.shape[: 1 + len(kernel)], windows.shape[1 + len(kernel) :].numel()
+        for some in positions.split(max(1, CHUNK_VALUES // each)):
+            chunk = windows[torch.unravel_index(some, places)]
+            chunk = chunk if channels is None else chunk.index_select(1, channels)
+            yield chunk.reshape(len(some), self.arguments.get("groups", 1), -1).permute(1, 2, 0)
+
+    def _all_patches(self, channels: Tensor | None) -> Iterator[Tensor]:
+        source, kernel = self._source()
         each = self.output.numel() // max(len(source), 1) // len(self.arguments["weight"])
         size = each * self.arguments["weight"][0].numel() * self.arguments.get("groups", 1)
         for chunk in source.split(max(1, CHUNK_VALUES // max(size, 1))):
@@ -83,13 +116,10 @@ class LayerCall:
             yield columns.reshape(self.arguments.get("groups", 1), len(columns) // self.arguments.get("groups", 1), -1)
 
     def _unfold(self, source: Tensor, kernel: torch.Size) -> Tensor:
-        rank = len(kernel)
-        stride, dilation = (_each_axis(self.arguments.get(key, 1), rank) for key in ("stride", "dilation"))
-        padding = self.arguments.get("padding", 0)
-        if padding == "same":
-            spans = [step * (size - 1) for step, size in zip(dilation, kernel)]
-            source = F.pad(source, [side for span in reversed(spans) for side in (span // 2, span - span // 2)])
-        padding = _each_axis(0 if isinstance(padding, str) else padding, rank)
+        rank, (stride, dilation, sides) = len(kernel), self._window(kernel)
+        if any(before != after for before, after in sides):
+            source, sides = _padded(source, sides), [(0, 0)] * rank
+        padding = tuple(before for before, _ in sides)
         if rank == 1:
             return im2col(source[:, :, None], (1, *kernel), (1, *stride), (0, *padding), (1, *dilation))
         if rank == 2:
@@ -107,6 +137,10 @@ class LayerCall:
         groups, weight = self.arguments.get("groups", 1), self.arguments["weight"]
         rows = result.float().movedim(1 - weight.ndim, 0).reshape(groups, len(weight) // groups, -1)
         return rows if self._real_rows is None else rows[:, :, self._real_rows]
+
+
+def _padded(source: Tensor, padding: Sequence[tuple[int, int]]) -> Tensor:
+    return F.pad(source, [side for sides in reversed(padding) for side in sides]) if any(map(any, padding)) else source
 
 
 def _each_axis(value: int | Iterable[int], rank: int) -> tuple[int, ...]:

@@ -40,17 +40,14 @@ def input_grams(batches: Batches, layers: Sequence[Layer]) -> Iterator[tuple[Lay
             yield layer, gram
 
 
-def thinning(budget: Budget, call: LayerCall, inputs: int, samples: int, in_batch: int) -> float:
-    """The fraction of its positions that a layer takes. An early one has far more than its few inputs need."""
-    return budget.machine.rows_per_input * inputs / min(samples, ENOUGH_SAMPLES) / max(call.rows / in_batch, 1e-9)
-
-
-def thinned(fraction: float, generator: torch.Generator, *chunks: Tensor) -> Sequence[Tensor]:
-    """The same random `fraction` of the rows of each [groups, columns, rows] chunk."""
-    if fraction > 0.5 or not (count := chunks[0].shape[2]):  # picking them would take longer than it saves
-        return chunks
-    rows = torch.randint(count, (int(count * fraction) + 1,), generator=generator).sort().values
-    return [chunk[:, :, rows] for chunk in chunks]
+def sampled_rows(
+    budget: Budget, call: LayerCall, inputs: int, samples: int, in_batch: int, generator: torch.Generator
+) -> Tensor | None:
+    """The positions that a layer takes, or None for all. An early one has far more than its few inputs need."""
+    count = budget.machine.rows_per_input * inputs * in_batch // min(samples, ENOUGH_SAMPLES) + 1
+    if count > call.rows / 2:  # picking them would take longer than it saves
+        return None
+    return torch.randint(call.rows, (count,), generator=generator).sort().values.to(call.output.device)
 
 
 def _gathered(batches: Batches, layers: Sequence[Layer]) -> dict[str, Gram]:
@@ -61,9 +58,10 @@ def _gathered(batches: Batches, layers: Sequence[Layer]) -> dict[str, Gram]:
     generators = {name: torch.Generator().manual_seed(0) for name in grams}
 
     def record(call: LayerCall) -> None:
-        for patches in call.patches():
-            fraction = thinning(budget, call, patches.shape[1], total, samples_in(batch))
-            grams[call.weight].add(with_ones(*thinned(fraction, generators[call.weight], patches)))
+        inputs = call.arguments["weight"][0].numel()
+        rows = sampled_rows(budget, call, inputs, total, samples_in(batch), generators[call.weight])
+        for patches in call.patches(rows=rows):
+            grams[call.weight].add(with_ones(patches))
 
     for batch in tqdm(calls, "Calibrating", unit="batch", leave=False, delay=2, disable=None):
         wanted = [one for one in layers if not grams[one.weight].has_enough(samples, budget.machine.rows_per_input)]

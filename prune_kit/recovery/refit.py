@@ -13,7 +13,7 @@ from prune_kit.calibration.batches import Batches, blaming_the_batch
 from prune_kit.calibration.budget import REFIT
 from prune_kit.calibration.gram import Gram, with_ones
 from prune_kit.calibration.layer_calls import LayerCall
-from prune_kit.calibration.moments import is_worth_a_gram, thinned, thinning
+from prune_kit.calibration.moments import is_worth_a_gram, sampled_rows
 from prune_kit.graph.tape import SUMS
 from prune_kit.model.example import Example
 from prune_kit.model.layers import Layer
@@ -52,10 +52,10 @@ def refit(
         generator = torch.Generator().manual_seed(0)
         for replay, batch in sweep.at(layer, gram, max(1, int(batches.budget.activation_bytes / max(2 * size, 1)))):
             call, errors = _errors(replay, unknowns, Padding(batch, dense))
-            for patches in call.patches(unknowns.channels):
-                fraction = thinning(batches.budget, call, patches.shape[1], sweep.samples, samples_in(batch))
+            rows = sampled_rows(batches.budget, call, unknowns.inputs, sweep.samples, samples_in(batch), generator)
+            errors = errors if rows is None else errors[:, :, rows]
+            for patches in call.patches(unknowns.channels, rows):
                 own, errors = errors.tensor_split([patches.shape[2]], 2)
-                patches, own = thinned(fraction, generator, patches, own)
                 gram.add(with_ones(patches), own)
         if gram.rows:
             unknowns.fit(gram)

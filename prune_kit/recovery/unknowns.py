@@ -24,6 +24,7 @@ class Unknowns:
             self.rows, self.channels = (free.transpose(0, axis).flatten(1).any(1).nonzero()[:, 0] for axis in (0, 1))
         self._block = (self.rows,) if self.channels is None else (self.rows[:, None], self.channels)
         self._free = free[self._block].flatten(1).unflatten(0, (layer.groups, -1))
+        self.inputs = self._free.shape[2]
         self._offset = _offset(layer, tensors, tape)
 
     def fit(self, gram: Gram) -> None:

@@ -51,6 +51,8 @@ def test_patches_times_weights_give_the_layers_output(layer, shape, monkeypatch)
     patches = torch.cat(list(uses[0].patches()), 2)
     weight = layer.weight.detach().reshape(len(patches), -1, patches.shape[1])
     torch.testing.assert_close(weight @ patches, uses[0].as_rows(uses[0].output))
+    rows = torch.randint(uses[0].rows, (9,))
+    assert torch.equal(torch.cat(list(uses[0].patches(rows=rows)), 2), patches[:, :, rows])
 
 
 def test_the_solver_agrees_with_a_direct_solve_of_each_row():
