@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -223,6 +224,16 @@ class ChannelPruning(Strategy):
     def set_keep(self, keep: np.ndarray) -> None:
         self.keep = keep
         self._flat.copy_(self._layout.flat(keep))
+
+    @contextmanager
+    def keeping(self, keep: np.ndarray) -> Iterator[None]:
+        """Cut for a moment only. Units that have gone rank last, so a cut that stayed would change the next one."""
+        before = self.keep
+        self.set_keep(keep)
+        try:
+            yield
+        finally:
+            self.set_keep(before)
 
     def masks(self, device: torch.device) -> list[Tensor]:
         if self._flat.device != device:

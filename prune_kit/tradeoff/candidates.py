@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -70,12 +70,12 @@ class Candidates:
         for name, values in changes.items():
             tensors[name].copy_(values)
         parts = [one.phrase(level) for one, level in dimensions.chosen(choice)]
-        if widths:
-            keep = self._planner.keep(choice)
-            widths.set_keep(np.ones_like(widths.keep) if keep is None else keep)
-            parts += [f"{widths.totals()['sparsity']:.0%} of the channels removed"] * (keep is not None)
-        if choice.kept or dimensions.zeroed(choice):
-            dimensions.check_shrink(choice, model)
-        dimensions.shrinking(choice).apply(model)
+        keep = self._planner.keep(choice)
+        with widths.keeping(keep) if widths and keep is not None else nullcontext():
+            if widths and keep is not None:
+                parts.append(f"{widths.totals()['sparsity']:.0%} of the channels removed")
+            if choice.kept or dimensions.zeroed(choice):
+                dimensions.check_shrink(choice, model)
+            dimensions.shrinking(choice).apply(model)
         take_over_saving(model)
         return model, 1 / self._costs.fraction(choice), ", ".join(parts)

@@ -152,8 +152,9 @@ def test_ctrl_c_inside_a_trainer_keeps_the_finished_points():
         searched(evaluate=lambda _: scores.pop() if scores else sys.exit(1))
 
 
-def test_a_candidate_does_not_depend_on_those_before_it():
+@pytest.mark.parametrize("dimensions", [["channels"], ["blocks", "channels"]])
+def test_a_candidate_does_not_depend_on_those_before_it(dimensions):
     model, data = residual_net(3, 8), [smooth(32)]
-    options = {"runtime": DEVICE, "recover": 3, "dimensions": ["blocks", "channels"], "round_to": 1}
+    options = {"runtime": DEVICE, "recover": 3, "dimensions": dimensions, "round_to": 1}
     alone, later = (search(model, images(2), data, speedups=tried, **options) for tried in ([1.6], [1.2, 1.6]))
     assert same_state(later.points[-1].model, alone.points[-1].model.state_dict())
