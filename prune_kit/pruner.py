@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from prune_kit.engine import Engine
+from prune_kit.engine.earlier import engine_that_may_resume
 from prune_kit.engine.shrinking import shrunk_copy
 from prune_kit.engine.snapshot import rewind, snapshot_of
 from prune_kit.engine.state import restore, state_of
@@ -38,7 +39,9 @@ class Pruner:
         **options: The shared options, which docs/options.md describes.
 
     Raises:
-        ValueError: If an option is invalid, or the target is out of reach.
+        ValueError: If an option is invalid, or the target is out of reach. Where a run of an earlier release can have
+            had that target, this is a warning. Unless `load_state_dict` resumes such a run, the error then comes from
+            the first `step`, of the pruner or of an attached optimizer.
         TypeError: If an option is unknown, or has the wrong type.
 
     Example:
@@ -65,8 +68,8 @@ class Pruner:
         example_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[TargetAndCutOptions],
     ) -> None:
-        self._engine = Engine(model, Example.for_model(model, example_inputs, example_kwargs), Options.parse(options))
-        self._engine.time_ahead()
+        example = Example.for_model(model, example_inputs, example_kwargs)
+        self._engine = engine_that_may_resume(model, example, Options.parse(options))
 
     @property
     def progress(self) -> float:

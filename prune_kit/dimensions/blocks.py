@@ -75,6 +75,10 @@ class Blocks(Dimension):
     def to_state(self, level: Level) -> Any:
         return [self.branches[index].name for index in level]
 
+    @property
+    def admissible(self) -> Any:
+        return [one.name for one in self._unproven]
+
     def admit(self, saved: Any) -> bool:
         """An earlier release ran fewer trials. The blocks that it removed have no weights left to restore."""
         names = {one.name for one in self._unproven if one.name in saved}

@@ -112,6 +112,11 @@ class Dimension(ABC):
     def to_state(self, level: Level) -> Any:
         return level
 
+    @property
+    def admissible(self) -> Any:
+        """A saved level with all that `admit` would accept, if there is any."""
+        return None
+
     def admit(self, saved: Any) -> bool:
         """Offer a saved level that a new run would refuse. Returns whether that changed what is offered."""
         return False

@@ -45,6 +45,8 @@ class Engine:
         self.progress, self.was_interrupted = 0.0, False
         self.drift: dict[str, Any] | None = None
         self.snapshot: dict[str, Tensor] | None = None
+        self.refusal: str | None = None
+        """Why it can't go on until a state is loaded."""
         self.prepare(model, analysis or analysis_for(model, example, options))
 
     def prepare(self, model: nn.Module, analysis: Analysis) -> None:
@@ -72,6 +74,7 @@ class Engine:
     @torch.no_grad()
     def step(self, progress: float, *, calibration: Iterable[Any] | None = None) -> None:
         check_number("progress", progress, lambda value: 0 <= value <= 1, "from 0 to 1")
+        self._check_may_go_on()
         if progress <= self.progress:
             self.scorer.check_weights()
             self.apply_masks()
@@ -91,6 +94,10 @@ class Engine:
             self.apply_masks()
             if advice := calibration is not None and drift_warning(self.drift, self.options):
                 warnings.warn(advice, stacklevel=1)
+
+    def _check_may_go_on(self) -> None:
+        if self.refusal:
+            raise ValueError(self.refusal)
 
     def _select(self, progress: float, undo: Rollback) -> None:
         live = self.live
@@ -125,6 +132,7 @@ class Engine:
 
     @torch.compiler.disable
     def _observe_gradients(self, optimizer: Optimizer) -> None:
+        self._check_may_go_on()
         if self.progress < 1:
             self.scorer.observe_gradients(optimizer)
 

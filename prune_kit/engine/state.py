@@ -50,13 +50,18 @@ def analysis_to_resume(model: nn.Module, example: Example, options: Options, sta
 def restore(engine: Engine, state: State) -> None:
     progress = resumed_progress(state, engine.options, engine.live.shapes)
     _check_edits(engine.live, state)
-    if not engine.progress and engine.analysis.follow_saved(state["masks"]):
+    if engine.refusal:  # its analysis has room for any earlier run's cuts, and only those of this one may be made
+        engine.prepare(engine.model, analysis_to_resume(engine.model, engine.example, engine.options, state))
+    elif not engine.progress and engine.analysis.follow_saved(state["masks"]):
         engine.analysis.model = plain_copy(engine.model) if engine.live.sharded else engine.model
         engine.prepare(engine.model, engine.analysis)
     live, scorer, saved, now = engine.live, engine.scorer, state["options"], engine.options.describe()
     engine.strategy.load_state_dict(state["masks"] | {"applied": state.get("applied")})
     if saved["speedup"] != now["speedup"]:
         engine.strategy.forget_target()
+    if engine.refusal:
+        engine.time_ahead()  # a speed-up that the state has not planned must be in reach now
+    engine.refusal = None
     engine.progress, engine.snapshot, engine.drift = progress, state["snapshot"], state.get("drift")
     scorer.events, scorer.seed = state["events"], state["seed"]
     scorer.taylor.total = state["taylor"] if saved["ignore"] == now["ignore"] else None
