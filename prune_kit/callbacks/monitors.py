@@ -33,27 +33,20 @@ def hold_early_stopping(
             patches.enter_context(early_stopping_overruled(callback, overrules))
 
 
-def keep_earlier_checkpoints(trainer: Trainer) -> None:
-    """ModelCheckpoint deletes and overwrites only the files that it lists, so take an earlier run's off its lists."""
-    for saver in _savers(trainer):
-        saver.best_k_models, saver.best_model_score, saver.kth_value = {}, None, _worst(saver.mode)
-        saver.best_model_path = saver.kth_best_model_path = saver.last_model_path = ""
-
-
 def forget_scores(trainer: Trainer, *, stopping_too: bool) -> None:
     """Rank all earlier scores last. The ramp still gets its checkpoints, and each gives way to the next."""
-    for saver in _savers(trainer):
+    for saver in savers(trainer):
         _rank_last(saver)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if stopping_too and isinstance(callback, EarlyStopping):
-            callback.best_score, callback.wait_count = _worst(callback.mode), 0
+            callback.best_score, callback.wait_count = worst(callback.mode), 0
     for owner in (trainer.lightning_module, *(config.scheduler for config in trainer.lr_scheduler_configs)):
         _restart_plateaus(owner)
 
 
 def forget_stale_scores(trainer: Trainer, metrics: Collection[str]) -> None:
     """Until the first validation on target, whatever reads these metrics gets their values from before the cut."""
-    for saver in _savers(trainer):
+    for saver in savers(trainer):
         if saver.monitor in metrics:
             _rank_last(saver)
     for config in trainer.lr_scheduler_configs:
@@ -68,22 +61,22 @@ def _restart_plateaus(owner: object) -> None:
             restart_plateau(each)
 
 
-def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
+def savers(trainer: Trainer) -> list[ModelCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
 
 
-def _worst(mode: str) -> Tensor:
+def worst(mode: str) -> Tensor:
     return torch.tensor(math.inf if mode == "min" else -math.inf)
 
 
 def _rank_last(saver: ModelCheckpoint) -> None:
     if saver.best_model_score is not None:
-        saver.best_k_models = dict.fromkeys(saver.best_k_models, _worst(saver.mode))
-        saver.best_model_score, saver.kth_value = None, _worst(saver.mode)
+        saver.best_k_models = dict.fromkeys(saver.best_k_models, worst(saver.mode))
+        saver.best_model_score, saver.kth_value = None, worst(saver.mode)
 
 
 def warn_if_best_is_off_target(trainer: Trainer, saved_on_target: bool) -> None:
-    for callback in _savers(trainer):
+    for callback in savers(trainer):
         if not callback.best_model_path:
             continue
         if callback.best_model_score is None if callback.monitor else not saved_on_target:

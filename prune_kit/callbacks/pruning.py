@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from prune_kit.callbacks import monitors, ranks, report
+from prune_kit.callbacks import keeping, monitors, ranks, report
 from prune_kit.callbacks.discovery import discover, find_network
 from prune_kit.callbacks.length import is_stream
 from prune_kit.callbacks.ramp import Ramp
@@ -128,7 +128,7 @@ class PruningCallback(Callback):
         given["options"] = Options.parse({name: given[name] for name in Options.__dataclass_fields__})
         given["ramp"] = Ramp(**{name: given[name] for name in Ramp.__dataclass_fields__})
         self._settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
-        self._patches = ExitStack()
+        self._patches, self._saver_patches = ExitStack(), ExitStack()
         self._module: Callable[[], LightningModule | None] | None = None
         self._resizer = Resizer(self._settings.network)
         self._start_afresh()
@@ -221,6 +221,7 @@ class PruningCallback(Callback):
         complete_checkpoints(trainer, self._complete_checkpoint)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._saver_patches.close()
         self._patches.close()
         if self._earlier_run is not None:  # this fit had nothing to train, but may have loaded a checkpoint
             self._run, self._earlier_run = self._earlier_run, None
@@ -236,6 +237,10 @@ class PruningCallback(Callback):
         find_network(pl_module, settings.network)
         if not settings.cuts:
             return
+        # This comes before the checks, since ModelCheckpoint may save when one of them raises.
+        if self._has_new_target:
+            keeping.forget_earlier_checkpoints(trainer)
+        keeping.avoid_earlier_names(trainer, settings.options.target, self._saver_patches)
         if not self.on_target:
             settings.ramp.check(trainer)
         if settings.reshaping:
@@ -247,8 +252,6 @@ class PruningCallback(Callback):
             self._patches.enter_context(
                 loss_changed(trainer, lambda loss: self._run.whole_loss(loss) if self._run else loss)
             )
-        if self._has_new_target:
-            monitors.keep_earlier_checkpoints(trainer)
         self._saved_on_target = self.on_target
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -372,5 +375,5 @@ class PruningCallback(Callback):
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as one inside a copy of the module, holds no engine and nothing of the run."""
         live: dict[str, Any] = dict.fromkeys(("_run", "_earlier_run", "_module"))
-        live |= {"_patches": ExitStack(), "_resizer": Resizer(self._settings.network)}
+        live |= {"_patches": ExitStack(), "_saver_patches": ExitStack(), "_resizer": Resizer(self._settings.network)}
         return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")} | live

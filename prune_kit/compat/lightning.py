@@ -15,7 +15,7 @@ from prune_kit.compat.patching import replaced, wrapped
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
-    from lightning.pytorch.callbacks import EarlyStopping
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
     from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 Patch = AbstractContextManager[None]
@@ -44,6 +44,11 @@ def early_stopping_overruled(stopping: EarlyStopping, overrules: Callable[[bool]
 def restart_plateau(scheduler: ReduceLROnPlateau) -> None:
     """Forget its best score, its patience and its cooldown. It has no public method for that."""
     scheduler._reset()
+
+
+def may_overwrite(saver: ModelCheckpoint) -> bool:
+    """Whether it ever writes without looking if the name is taken. After an exception, it never looks."""
+    return not saver._enable_version_counter or saver.save_on_exception
 
 
 def before_loading_weights(trainer: Trainer, prepare: Callable[[dict[str, Any]], None]) -> Patch:

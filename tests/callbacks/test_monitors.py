@@ -48,8 +48,8 @@ def test_a_plateau_scheduler_forgets_a_score_that_is_left_from_before_the_cut():
     assert rates(Plateau(), max_epochs=9, check_val_every_n_epoch=3)[:8] == pytest.approx([1e-2] * 8)
 
 
-def saving(module, *callbacks, monitor="val_loss", **options):
-    saver = ModelCheckpoint("run", monitor=monitor, save_last=True)
+def saving(module, *callbacks, monitor="val_loss", saver=None, **options):
+    saver = ModelCheckpoint("run", monitor=monitor, **{"save_last": True} | (saver or {}))
     fit(module, *callbacks, saver, data=loader(8), validation=loader(8), enable_checkpointing=True, **options)
     return saver
 
@@ -70,6 +70,39 @@ def test_an_earlier_runs_checkpoints_stay_as_they_are(monitor, earlier):
     assert len(files()) == 4
     for path in (saver.best_model_path, saver.last_model_path):
         assert share_of_macs(prune_kit.load(Network(), path)) <= 0.4
+
+
+SAME_NAMES = {"filename": "best", "enable_version_counter": False}
+
+
+@pytest.mark.parametrize(("earlier", "last", "resumes"), [(None, True, True), (None, "link", False), (0.8, True, True)])
+def test_with_no_version_counter_only_files_of_the_same_target_are_overwritten(earlier, last, resumes):
+    def run(keep_macs, epochs, path=None):
+        callbacks = [PruningCallback(keep_macs=keep_macs, verbose=False)] if keep_macs else []
+        saver = SAME_NAMES | {"save_last": last}
+        return saving(Module(), *callbacks, monitor=None, saver=saver, max_epochs=epochs, ckpt_path=path)
+
+    run(earlier, 2)
+    before = files()
+    with pytest.warns(UserWarning, match=r"best\.ckpt is not from a run with this pruning target.*best-v1\.ckpt"):
+        run(0.4, 4, "run/last.ckpt" if resumes else None)
+    for epochs, path in [(5, "run/last-v1.ckpt"), (3, None)]:  # it goes on, and then it starts over
+        saver = run(0.4, epochs, path)
+        assert before.items() < files().items() and len(files()) == 4
+        assert torch.load(saver.last_model_path)["epoch"] == epochs - 1
+        assert share_of_macs(prune_kit.load(Network(), saver.best_model_path)) <= 0.4
+
+
+def test_a_checkpoint_after_an_exception_leaves_the_dense_ones_alone():
+    options = {"filename": "best", "save_on_exception": True}
+    saving(Module(), saver=options, max_epochs=1)
+    before, saver = files(), ModelCheckpoint("run", monitor="val_loss", save_last=True, **options)
+    failing = Watch(lambda trainer: 1 / (trainer.global_step - 2))
+    with pytest.raises(ZeroDivisionError):
+        pruning = PruningCallback(keep_macs=0.4, end_step=2, verbose=False)
+        fit(Module(), pruning, failing, saver, enable_checkpointing=True, ckpt_path="run/last.ckpt")
+    assert before.items() < files().items() and torch.load("run/best-v1.ckpt")["global_step"] == 2
+    assert not [name for name in vars(saver) if callable(getattr(ModelCheckpoint, name, None))]
 
 
 def test_a_resumed_run_goes_on_replacing_its_own_checkpoints():

@@ -6,7 +6,7 @@ import inspect
 import pytest
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.utils.data import DataLoader
@@ -31,6 +31,11 @@ def test_early_stopping_can_be_overruled():
         trainer.fit(Module(width=4), loader(8), loader(8))
     assert heard == [True] * 3
     assert trainer.current_epoch == 3
+
+
+def test_a_saver_tells_whether_it_overwrites():
+    assert lightning.may_overwrite(ModelCheckpoint(enable_version_counter=False))
+    assert not lightning.may_overwrite(ModelCheckpoint())
 
 
 def test_a_checkpoint_is_seen_before_its_weights_load(tmp_path):
