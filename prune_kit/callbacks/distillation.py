@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,12 +13,15 @@ from torch import Tensor, nn
 
 from prune_kit.callbacks.discovery import find_network
 from prune_kit.callbacks.dry_run import copied
+from prune_kit.compat.collectives import alone
 from prune_kit.compat.lightning import forward_hooks
+from prune_kit.compat.pytorch import BatchNorm
+from prune_kit.model.copying import map_tensors
 from prune_kit.model.example import Example
 from prune_kit.model.padding import Padding
 from prune_kit.tasks.answer import WHOLE, Answer
 from prune_kit.tasks.inference import TaskOption
-from prune_kit.tasks.objective import Objective, padded_attention
+from prune_kit.tasks.objective import Objective
 
 
 class Distillation:
@@ -32,7 +35,8 @@ class Distillation:
             raise ValueError("distill needs a network that training_step calls through one module.")
         self._receiver, self._task = receiver, task
         self._objective: Objective | None = None
-        self._saved_tasks: Mapping[str, Any] | None = None
+        self._tasks: Mapping[str, Any] | None = None
+        self._is_agreed = False
         self._student = find_network(module, receiver)
         self.teacher: nn.Module | None = None
         self._inputs: list[tuple[Any, Any]] = []
@@ -43,13 +47,12 @@ class Distillation:
         self.teacher = find_network(dense, self._receiver).eval().requires_grad_(False)
         if saved is not None:
             self.teacher.load_state_dict(saved["teacher"])
-            self._saved_tasks = saved.get("tasks")
+            self._tasks = saved.get("tasks")
 
     def state_dict(self) -> dict[str, Any]:
         if self.teacher is None:
             return {}
-        tasks = self._objective.state_dict() if self._objective else self._saved_tasks
-        return {"teacher": dict(self.teacher.state_dict()), "tasks": tasks}
+        return {"teacher": dict(self.teacher.state_dict()), "tasks": self._tasks}
 
     def watching(self) -> AbstractContextManager[None]:
         """Hook the student's calls for one training step only, so that no copy of the model inherits the hook."""
@@ -65,31 +68,67 @@ class Distillation:
         self._calls.append((*self._inputs.pop(), output))
 
     @torch.compiler.disable
-    def loss(self) -> Tensor | float:
-        """The distillation loss of the student's calls since the last backward pass."""
+    def loss(self, on_first_rank: Callable[[Callable[[], Any]], Any]) -> Tensor | float:
+        """The distillation loss of the student's calls since the last backward pass. All ranks must ask for it."""
         total: Tensor | float = 0.0
-        if self.teacher is None:
+        if (teacher := self.teacher) is None:
             return total
-        if not self._calls:
+        calls = [(Example(args, kwargs), output) for args, kwargs, output in reversed(self._calls)]
+        if not calls:
             rank_zero_warn(
                 "distill has no effect: it saw no call of the network before this backward. If the network was "
                 "compiled and trained before this run, call torch.compiler.reset() first."
             )
-            return total
-        while self._calls:
-            args, kwargs, output = self._calls.pop()
-            if (term := self._term(self.teacher, Example(args, kwargs), output)) is not None and term.requires_grad:
+        if not self._is_agreed:  # each rank has its own batch, which may point to another task or another scale
+            tasks = on_first_rank(lambda: self._infer(teacher, calls[0][0]) if calls else None)
+            if tasks is None:
+                return total
+            self._tasks, self._is_agreed = tasks, True
+        for call, output in calls:
+            if (term := self._term(teacher, call, output)) is not None and term.requires_grad:
                 total = total + term
-        if not isinstance(total, Tensor):
-            rank_zero_warn("distill has no effect: no output in training has a counterpart of its shape in eval mode.")
+        self._calls.clear()  # only now, since under manual optimisation a second forward is watched too
+        if calls and not isinstance(total, Tensor):
+            rank_zero_warn("distill has no effect: no output of the network passes a gradient back to its weights.")
         return total
 
+    def _infer(self, teacher: nn.Module, call: Example) -> dict[str, Any]:
+        return map_tensors(Tensor.cpu, self._objective_for(teacher, call).state_dict())
+
+    def _objective_for(self, teacher: nn.Module, call: Example) -> Objective:
+        if self._objective is None:
+            with alone():  # the first rank builds it before the others do
+                self._objective = Objective(teacher, [call], self._task, self._tasks)
+        return self._objective
+
     def _term(self, teacher: nn.Module, call: Example, output: Any) -> Tensor | None:
-        self._objective = objective = self._objective or Objective(teacher, [call], self._task, self._saved_tasks)
-        padding = Padding(call, teacher)
-        with torch.no_grad(), padded_attention():
-            wanted = Answer(teacher(*call.args, **call.kwargs), call, padding)
-        ours = Answer(output, call, padding)
-        if WHOLE in wanted.tensors and ours.tensors:  # a head that runs only in training comes after the main one
-            ours = Answer(next(iter(ours.tensors.values())), call, padding)
-        return objective.loss(objective.read(ours), objective.read(wanted), in_own_units=True)
+        objective = self._objective_for(teacher, call)
+        with torch.no_grad():
+            args, kwargs = copied((call.args, call.kwargs))  # the student may need them unchanged
+            wanted = objective.observed(call).call(teacher, *args, **kwargs)
+        # Rows that top-k or NMS has picked pair up only if the student is made to pick the teacher's.
+        if not objective.picks_rows:
+            ours = Answer(output, call, padding := Padding(call, teacher))
+            if ours.tensors and any(task.output == WHOLE for task in objective.tasks):
+                # A head that runs only in training comes after the main one.
+                ours = Answer(next(iter(ours.tensors.values())), call, padding)
+            if (term := objective.loss(objective.read(ours), wanted, in_own_units=True)) is not None:
+                return term
+        # In training, a network may return only its losses, as a detector does. So it runs again, as the teacher did.
+        with _answering(self._student), torch.compiler.set_stance("force_eager"):
+            again = objective.observed(call, wanted).call(self._student, *call.args, **call.kwargs)
+        return objective.loss(again, wanted, in_own_units=True)
+
+
+@contextmanager
+def _answering(model: nn.Module) -> Iterator[None]:
+    """Eval mode, but norms that are training use the batch's statistics as they just did, and don't count it twice.
+
+    This sets the flags itself, since a module's own `train` may change its weights.
+    """
+    with ExitStack() as undo:
+        for module in model.modules():
+            flag = "track_running_stats" if isinstance(module, BatchNorm) and module.training else "training"
+            undo.callback(setattr, module, flag, getattr(module, flag))
+            setattr(module, flag, False)
+        yield

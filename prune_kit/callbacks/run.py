@@ -245,7 +245,7 @@ class Run:
             total = total + settings.penalty * fraction * self._penalty(loss)
         if self._distillation:
             with self.trainer.precision_plugin.forward_context():
-                total = total + settings.distill * fraction * self._distillation.loss()
+                total = total + settings.distill * fraction * self._distillation.loss(self.ranks.on_first)
         return total
 
     def _penalty(self, loss: Tensor) -> Tensor | float:

@@ -18,14 +18,17 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
 
 from prune_kit.callbacks import PruningCallback
 from prune_kit.callbacks.ranks import Ranks
 from prune_kit.compat.collectives import alone
 from prune_kit.reporting import table
-from tests.callbacks.helpers import Module, Segmenter, fit, large_images, loader, transformer
+from tests.callbacks.helpers import Module, Segmenter, fit, large_images, loader, trainer_with, transformer
+from tests.callbacks.test_distillation import AT_ONCE, Detector
 from tests.callbacks.test_refitting import new_head
 from tests.helpers import macs
+from tests.tasks.models import faster_rcnn, picture_list
 
 DEVICE, COUNT = ("cuda", 1) if "cuda" in sys.argv else ("cpu", 2)
 RAMP = {"keep_macs": 0.4, "start_epoch": 1, "end_epoch": 2}
@@ -97,6 +100,28 @@ def patience():
         assert Ranks(trainer, stack).on_first(lambda: time.sleep(2) or "done") == "done"
 
 
+class Uneven(Module):
+    """The ranks' batches differ so much that each would infer a task of its own."""
+
+    def training_step(self, batch):
+        scale = 1e3 if self.global_rank else 1e-3
+        return F.cross_entropy(self.network(batch[0] * scale), batch[1])
+
+
+def own_losses():
+    """What each rank's distillation really uses."""
+    fit(
+        module := Uneven(),
+        pruning := PruningCallback(**RAMP, distill=1e-3, verbose=False),
+        max_epochs=3,
+        accelerator=DEVICE,
+        devices=COUNT,
+        strategy=DDPStrategy(),
+    )
+    assert module.network.head.weight.isfinite().all()
+    return pruning._run._distillation._objective.state_dict()
+
+
 def zero_redundancy():
     return Module(
         lambda weights: ZeroRedundancyOptimizer(weights, torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=1e-3)
@@ -134,6 +159,25 @@ def fsdp(options, width=32, **trainer):
     return run(Sharded(width=width), options, strategy=strategy, **trainer)
 
 
+def detector():
+    """It is distilled by a second forward, and saves under a name that is taken."""
+    Path("taken").mkdir(exist_ok=True)
+    Path("taken/best.ckpt").write_text("earlier")
+    torch.manual_seed(0)
+    module, data = Detector(faster_rcnn()), DataLoader([picture_list() for _ in range(4)], None)
+    callbacks = (
+        PruningCallback(sparsity=0.3, distill=1.0, **AT_ONCE),
+        ModelCheckpoint("taken", "best", enable_version_counter=False),
+    )
+    before, options = module.network.rpn.head.cls_logits.bias.clone(), {"accelerator": DEVICE, "devices": COUNT}
+    trainer_with(*callbacks, max_epochs=1, enable_checkpointing=True, strategy=DDPStrategy(), **options).fit(
+        module, data
+    )
+    assert Path("taken/best.ckpt").read_text() == "earlier" and callbacks[1].best_model_path.endswith("best-v1.ckpt")
+    assert not torch.equal(module.network.rpn.head.cls_logits.bias.cpu(), before)
+    return module.cpu().state_dict()
+
+
 def exact():
     return Module().double()
 
@@ -163,6 +207,8 @@ CASES = {
     "ddp, collectives": lambda: ddp({"calibration_batches": 2, "penalty": 1e-4}, Talks, unused=True),
     "ddp, resized": lambda: ddp(RESIZED | SHRINK, transformer, data=large_images(), validation=large_images()),
     "ddp, upsampling": lambda: ddp({"dimensions": ["resolution", "upsampling"], "keep_macs": 0.1}, Segmenter),
+    "ddp, tasks": own_losses,
+    "ddp, detector": detector,
     "ddp, answers": answers,
     "ddp, patience": patience,
     "fsdp": lambda: fsdp({}, folder="fsdp"),

@@ -246,9 +246,9 @@ def test_distillation_passes_over_infinite_logits():
     assert module.network.head.weight.isfinite().all()
 
 
-class LikeADetector(Network):
+class Undifferentiable(Network):
     def forward(self, images):
-        return super().forward(images).square().mean() if self.training else super().forward(images)
+        return super().forward(images).square().mean() if self.training else super().forward(images).detach()
 
 
 def test_distillation_says_when_it_has_nothing_to_follow():
@@ -257,7 +257,7 @@ def test_distillation_says_when_it_has_nothing_to_follow():
             return self.network(batch[0])
 
     module, options = Detecting(), {"keep_macs": 0.5, "verbose": False}
-    module.network = LikeADetector()
+    module.network = Undifferentiable()
     with pytest.warns(UserWarning, match="distill has no effect: no output"):
         fit(module, PruningCallback(**options, distill=1.0), max_epochs=1)
 
