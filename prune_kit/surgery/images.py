@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from prune_kit.ops.resizing import resize
 
@@ -83,6 +84,24 @@ def scaled_size(size: Sequence[int], before: Size, after: Size, multiple: int) -
     return height, width
 
 
+def working_size(size: Sequence[int], before: Size, after: Size, multiple: int) -> Size | None:
+    """The `scaled_size`, or None for an image that has the size `after` already.
+
+    An export keeps only one side of a branch. So where it leaves the sizes free, arithmetic does the choosing.
+    """
+    if not is_free(*size):
+        return None if size[0] == after[0] and size[1] == after[1] else scaled_size(size, before, after, multiple)
+    rows, columns = size[0] - after[0], size[1] - after[1]
+    is_small = 1 // (1 + rows * rows + columns * columns)  # min and max trace far more slowly, and abs can't be saved
+    (height, width), twice = (scaled_size(one, before, after, multiple) for one in (size, after))
+    return height + is_small * (after[0] - twice[0]), width + is_small * (after[1] - twice[1])
+
+
+def is_free(*sides: int) -> bool:
+    """Whether an export leaves any of these open. torch.compile may branch on them, since it checks each call."""
+    return torch.compiler.is_exporting() and not all(map(has_static_value, sides))
+
+
 def scaled_image(images: Tensor, size: Sequence[int]) -> Tensor:
     """Resize with no antialiasing, which would be slower and has measured less accurate."""
     if images.is_floating_point():
@@ -92,7 +111,7 @@ def scaled_image(images: Tensor, size: Sequence[int]) -> Tensor:
 
 def scaled_map(values: Tensor, size: Sequence[int]) -> Tensor:
     """Along the last two axes. Whole numbers and flags are labels, so each takes its nearest neighbour's value."""
-    if values.shape[-2] == size[0] and values.shape[-1] == size[1]:
+    if not is_free(*values.shape[-2:], *size) and values.shape[-2] == size[0] and values.shape[-1] == size[1]:
         return values
     if values.is_floating_point():
         if values.ndim == 4:

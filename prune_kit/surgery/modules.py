@@ -10,7 +10,7 @@ from torch.fx import Proxy
 
 from prune_kit.compat.pytorch import own_parameters
 from prune_kit.model.naming import named_modules, plain_name
-from prune_kit.surgery.images import Size, holds_pixels, scaled_image, scaled_size
+from prune_kit.surgery.images import Size, holds_pixels, scaled_image, working_size
 from prune_kit.surgery.record import is_record
 
 
@@ -61,9 +61,8 @@ class ResizeInput:
 
 @torch.fx.wrap  # its sizes are known only when the traced graph runs
 def resized_input(images: Any, before: Size, after: Size, multiple: int) -> Tensor:
-    if images.shape[2] == after[0] and images.shape[3] == after[1]:
-        return images
-    return scaled_image(images, scaled_size(images.shape[2:], before, after, multiple))
+    size = working_size(images.shape[2:], before, after, multiple)
+    return images if size is None else scaled_image(images, size)
 
 
 def keep_first_token(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx import Proxy
 
 from prune_kit.model.naming import named_modules
-from prune_kit.surgery.images import largest_image, scaled_size, with_images_scaled
+from prune_kit.surgery.images import largest_image, with_images_scaled, working_size
 from prune_kit.surgery.low_resolution import LowResolution, pooled_alike
 from prune_kit.surgery.outputs import restored
 from prune_kit.surgery.wrapping import InnerHook, Wrapper, unwrap, wrap, wrapper_of
@@ -35,8 +35,9 @@ class Scaling(Wrapper):
             return self.inside(forward, *args, **kwargs)
         given = used = image.shape[2], image.shape[3]
         resize = self.parts.get("ResizeAround")
-        if resize and (given[0] != resize["after"][0] or given[1] != resize["after"][1]):
-            used = scaled_size(given, resize["before"], resize["after"], resize["multiple"])
+        smaller = working_size(given, resize["before"], resize["after"], resize["multiple"]) if resize else None
+        if smaller is not None:
+            used = smaller
             args, kwargs = with_images_scaled((args, kwargs), image, used)
         largest = None
         if limit := self.parts.get("LimitUpsampling"):

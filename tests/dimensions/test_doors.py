@@ -5,6 +5,7 @@ import io
 import pickle
 from functools import cache
 
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -12,7 +13,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from prune_kit import load, prune, save
+from prune_kit import export, load, prune, save
 from prune_kit.surgery.edits import Resize
 from prune_kit.surgery.plan import Plan, module_edits
 from tests.dimensions.models import UNet, layer, smooth
@@ -161,6 +162,19 @@ def test_a_copy_runs_on_its_own_weights_and_its_edits_can_be_undone(name):
     plan.undo(fresh, lambda _, tensor: tensor, modules.get)
     assert not module_edits(fresh).edits and same_state(fresh, state) and torch.equal(fresh(x), expected)
     assert not any("forward" in vars(module) or module._forward_pre_hooks for module in fresh.modules())
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("resolution", "pt2"), ("resolution of maps", "onnx")])
+def test_a_file_with_free_sizes_leaves_an_image_that_is_small_already(name, suffix, tmp_path):
+    small = cut(name).network
+    export(small, smooth(2), path := tmp_path / f"small.{suffix}", dynamic=True)
+    height, width = module_edits(small).edits[0].after
+    for x in (torch.randn(2, 3, height, width), torch.randn(2, 3, height, 48)):
+        if suffix == "onnx":
+            output = torch.from_numpy(onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})[0])
+        else:
+            output = torch.export.load(path).module()(x)
+        assert relative_error(output, small(x)) < 1e-5
 
 
 def test_a_resize_that_an_earlier_release_put_around_the_network_goes_into_it(tmp_path):
