@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from prune_kit.model.naming import is_within, plain_name
 COUNTING = {"arange", "linspace", "cumsum", "tensor", "as_tensor", "new_tensor", "fill"}
 LOCATING = {"argmax", "argmin", "max", "min", "topk", "sort", "argsort", "nonzero", "argwhere", "where"}
 SCALING = {"mul", "rmul", "imul"}
+SUMMING = {"sum", "nansum", "count_nonzero"}
 # Their results are in no unit of length, whatever went in.
 BOUNDED = {"sigmoid", "softmax", "tanh", "sin", "cos", "layer_norm", "normalize", "gt", "lt", "ge", "le", "eq", "ne"}
 LAYERS = ("conv", "linear", "addmm")
@@ -56,9 +57,23 @@ def may_be_pixels(tape: Tape, other: Tape) -> list[bool]:
 
     `other` is the same forward at another size. What has passed through a learnt layer since is a feature.
     """
+    return _marked(tape, other, _numbers)
+
+
+def may_be_sums(tape: Tape, other: Tape) -> list[bool]:
+    """As `may_be_pixels`, for sums over more terms or fewer than in the `other` run."""
+
+    def terms(step: OpCall) -> str:
+        is_sum = step.name in SUMMING and step.reads
+        return str(step.reads[0].shape.numel() // max(step.outputs[0].shape.numel(), 1)) if is_sum else ""
+
+    return _marked(tape, other, terms)
+
+
+def _marked(tape: Tape, other: Tape, numbers: Callable[[OpCall], str]) -> list[bool]:
     known, marked = defaultdict[str, deque[str]](deque), set[Value]()
     for step in other.steps:
-        known[step.name].append(_numbers(step))
+        known[step.name].append(numbers(step))
     for step in tape.steps:
         # An op is compared with its own turn in the other run, since a smaller map there may have this one's size.
         theirs = known[step.name].popleft() if known[step.name] else ""
@@ -66,7 +81,7 @@ def may_be_pixels(tape: Tape, other: Tape) -> list[bool]:
             continue
         if not marked.isdisjoint(step.reads[:1] if step.name in INDEXING else step.reads):
             marked.update(step.outputs)
-        elif _numbers(step) != theirs:
+        elif numbers(step) != theirs:
             marked.update(value for value in step.outputs if step.name not in LOCATING or not value.is_float)
     return [value in marked for value in tape.outputs]
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -13,18 +15,22 @@ from torch import nn
 
 from prune_kit.calibration.batches import Batches
 from prune_kit.dimensions.dimension import Dimension, Ladder, Level, Specimen, Summary
-from prune_kit.dimensions.flow import downstream, layer_steps, may_be_pixels, modules_around, work
+from prune_kit.dimensions.flow import downstream, layer_steps, may_be_pixels, may_be_sums, modules_around, work
 from prune_kit.dimensions.positions import position_tables, size_attributes
-from prune_kit.dimensions.scope import Refusal, Scope, Seen, Trial, shape_rules, with_example_scaled
+from prune_kit.dimensions.scope import Refusal, Scope, Seen, Trial, shape_rules, with_example_scaled, without
+from prune_kit.dimensions.units import may_have_units, with_units
 from prune_kit.graph.tape import ModuleCall, Value
 from prune_kit.model.naming import is_within, named_modules, plain_name, relative_name
+from prune_kit.model.samples import rows_of
 from prune_kit.surgery.edits import Resample, Resize, ResizeAround, SetAttribute
 from prune_kit.surgery.images import Size
+from prune_kit.surgery.outputs import Rule
 from prune_kit.surgery.plan import Plan, module_edits
 from prune_kit.tasks.augmentation import MOST_COLOURS
 
 SMALLEST_SIDE, SMALLEST_SHARE = 6, 0.25
 LARGER_SIZES = (1, 2, 4)  # steps up from the size that is enough alone
+SAMPLES = 8  # on which the units of the outputs are measured
 Resizing = Resize | ResizeAround
 
 
@@ -36,8 +42,12 @@ class Resolution(Dimension):
 
     def __init__(self, specimen: Specimen) -> None:
         self._plans: dict[Size, Plan] = {}
+        self._doubtful: list[list[Rule]] = []  # in eval mode and in training, the outputs that real images must settle
+        self._rules: dict[str, Any] = {}  # the fields of each ResizeAround, where those images changed them
+        self._fault: str | None = None
         try:
-            self._plans = _Finder(specimen).plans()
+            self._plans = (finder := _Finder(specimen)).plans()
+            self._doubtful, self._stored = finder.doubtful, finder.stored
         except Refusal as refusal:
             self.refuse(str(refusal))
 
@@ -51,13 +61,45 @@ class Resolution(Dimension):
         return min(self._plans, key=math.prod, default=None)
 
     def ladder(self, batches: Batches, cost: Callable[[Level], float], idle: Collection[str]) -> Ladder:
-        sizes = sorted(self._plans, key=math.prod, reverse=True)
+        if any(self._doubtful):
+            try:
+                self._measure_units(batches)
+            except Refusal as refusal:
+                self._fault = f"The resolution can't be cut: {refusal}."
+                warnings.warn(self._fault, stacklevel=1)
+            self._doubtful = []
+        sizes = [] if self._fault else sorted(self._plans, key=math.prod, reverse=True)
         return Ladder({size: math.prod(size) / math.prod(self._image) for size in sizes}, LARGER_SIZES)
 
+    def _measure_units(self, batches: Batches) -> None:
+        """The example may be noise, on which a network counts nothing and sees nothing move."""
+        full, trial = self._image, Trial(batches.reference, rows_of(batches.first, slice(SAMPLES)))
+        half = _half(self._plans, full)
+        edit = next(edit for edit in self._plans[half].edits if isinstance(edit, ResizeAround))
+
+        @cache
+        def model_for(size: Size) -> nn.Module:
+            return trial.edited(self._stored(size))
+
+        scopes = zip(Scope.both(trial, edit.name), self._doubtful)
+        found = [with_units(scope, outputs, model_for, full, half) for scope, outputs in scopes]
+        if any(found):
+            pairs = {"outputs": found[0], "training_outputs": found[-1]}.items()
+            self._rules = {key: (*own, *without(getattr(edit, key), own)) for key, own in pairs}
+
     def plan(self, level: Level) -> Plan:
-        return self._plans[level]
+        if self._fault:  # only a target that nothing else reaches still asks for a level
+            raise ValueError(f"{self._fault} Without it, the target is out of reach.")
+        edits = self._plans[level].edits
+        return Plan(tuple(replace(one, **self._rules) if isinstance(one, ResizeAround) else one for one in edits))
+
+    def to_state(self, level: Level) -> Any:
+        """Another rank, or a resumed run, measures nothing."""
+        return {"size": level, **self._rules} if self._rules else level
 
     def from_state(self, saved: Any, applied: Plan) -> Level:
+        if isinstance(saved, Mapping):
+            saved, self._rules = saved["size"], {key: saved[key] for key in ("outputs", "training_outputs")}
         # An earlier release may have put the resize on another module, and its run goes on as it began.
         edits = tuple(edit for edit in applied.edits if isinstance(edit, Resample | SetAttribute | Resizing))
         if not (self._plans and (edits or saved in self._plans)):
@@ -116,6 +158,8 @@ class _Finder:
         if not self._chain:
             raise Refusal("its first layer lies in no module that is called with the image")
         self._trial = Trial(self._model, specimen.example)
+        self.doubtful: list[list[Rule]] = []
+        """For each scope, the outputs whose values may follow the size of the image."""
 
     def plans(self) -> dict[Size, Plan]:
         refusals = []
@@ -131,7 +175,7 @@ class _Finder:
         # An attempt that ran at all gives a more useful reason than one that didn't.
         raise min(refusals, key=lambda refusal: "no longer runs" in str(refusal))
 
-    def _stored(self, size: Size) -> Plan:
+    def stored(self, size: Size) -> Plan:
         """What the model has stored for its size of image."""
         if size == self._now:
             return Plan()
@@ -145,7 +189,7 @@ class _Finder:
         dense, scope = self._trial.edited(Plan()), self._scopes[0]
 
         def model_for(size: Size) -> nn.Module:
-            return self._trial.edited(plan) if (plan := self._stored(size)).edits else dense
+            return self._trial.edited(plan) if (plan := self.stored(size)).edits else dense
 
         own = scope.seen(dense, scope.size)
         multiple, odd = (1, []) if self._sets_attributes else _needed_multiple(scope, dense, own)
@@ -161,26 +205,31 @@ class _Finder:
             multiple = _patch(self._now, self._tables)
         elif len(sizes) < len(wanted):
             multiple = math.gcd(*self._now, *(side for size in sizes for side in size))
-        half = min(sizes, key=lambda size: abs(max(a / b for a, b in zip(size, self._now)) - 0.5))
+        half = _half(sizes, self._now)
         if not any(value and len(value.shape) > 3 and max(value.shape[2:]) > 1 for value in self._tape.outputs):
             with suppress(Refusal):
                 return self._on_a_stem(name, sizes, half, multiple)
-        rules = []
+        rules, doubtful = [], []
         for scope in self._scopes:
             few = [one.size for one in (*odd, seen[0], seen[-1])] if scope.training else []
             all_seen = [scope.seen(model_for(size), size) for size in (scope.size, *few)] if few else [own, *odd, *seen]
             found = scope.with_distributions(shape_rules(all_seen), (model_for(half), half), (dense, scope.size))
-            rules.append((*found, *scope.pixel_rules(model_for, half, found)))
+            doubts = scope.doubts((model_for(half), half), (dense, scope.size))
+            rules.append((*found, *scope.pixel_rules(model_for, half, without(doubts.pixels, found))))
+            doubtful.append([rule for rule in found if may_have_units(rule, all_seen[0])])
+            doubtful[-1] += [{**place, "kind": "pixels"} for place in without(doubts.sums, rules[-1])]
         if name not in self._wholes:
             raise Refusal("its outputs follow the size of the image, and no single module holds all its layers")
         guarded = relative_name(self._first_layer, name) or ""
-        return self._checked(ResizeAround(name, guarded, rules[0], rules[-1], self._now, half, multiple), sizes)
+        plans = self._checked(ResizeAround(name, guarded, rules[0], rules[-1], self._now, half, multiple), sizes)
+        self.doubtful = doubtful
+        return plans
 
     def _on_a_stem(self, network: str, sizes: Sequence[Size], half: Size, multiple: int) -> dict[Size, Plan]:
         """For a model whose outputs need no bringing back."""
 
         def plan(name: str) -> Plan:
-            return self._stored(half) + Plan((Resize(name, self._now, half, multiple),))
+            return self.stored(half) + Plan((Resize(name, self._now, half, multiple),))
 
         stems = self._chain[: self._chain.index(network) + (network not in self._wholes)]
         least, wide = work(self._trial.tape(plan(network))), (self._now[0], 2 * self._now[1])
@@ -189,8 +238,8 @@ class _Finder:
         for name in (name for name in stems if self._given[name] == self._now):
             with suppress(Refusal):
                 tape = self._trial.tape(plan(name))
-                is_enough = work(tape) <= least and not any(may_be_pixels(tape, self._tape))
-                if is_enough and all(self._takes(plan(name), size) for size in others):
+                follows = any(may_be_pixels(tape, self._tape)) or any(may_be_sums(tape, self._tape))
+                if work(tape) <= least and not follows and all(self._takes(plan(name), size) for size in others):
                     return self._checked(Resize(name, self._now, half, multiple), sizes)
         raise Refusal
 
@@ -203,7 +252,7 @@ class _Finder:
 
     def _checked(self, edit: Resizing, sizes: Sequence[Size], thoroughly: bool = False) -> dict[Size, Plan]:
         """The plans under which the whole model runs. If the two ends do, so do the sizes in between."""
-        plans = {size: self._stored(size) + Plan((replace(edit, after=size),)) for size in sizes}
+        plans = {size: self.stored(size) + Plan((replace(edit, after=size),)) for size in sizes}
         refusal, saves = Refusal("it is too small already"), False
         for size in sizes if thoroughly else dict.fromkeys([sizes[0], sizes[-1]]):
             try:
@@ -238,6 +287,10 @@ def _needed_multiple(scope: Scope, model: nn.Module, own: Seen) -> tuple[int, li
             if all(math.gcd(rule["up"], rule["down"]) == 1 for rule in rules) and (rules or not maps):
                 return multiple, seen
     return 1, seen
+
+
+def _half(sizes: Iterable[Size], full: Size) -> Size:
+    return min(sizes, key=lambda size: abs(max(a / b for a, b in zip(size, full)) - 0.5))
 
 
 def _scaled(grid: Size, before: Size, after: Size) -> Size:

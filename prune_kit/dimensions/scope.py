@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from prune_kit.dimensions.flow import may_be_pixels
+from prune_kit.dimensions.flow import may_be_pixels, may_be_sums
 from prune_kit.graph.tape import Tape
 from prune_kit.model.copying import map_tensors, scratch_copy
 from prune_kit.model.errors import first_line
@@ -40,6 +40,13 @@ class Seen(NamedTuple):
 
     size: Size
     shapes: list[torch.Size]
+
+
+class Doubts(NamedTuple):
+    """The places of the outputs that may be measured in pixels, and of those that may be sums over positions."""
+
+    pixels: Sequence[Rule]
+    sums: Sequence[Rule]
 
 
 class Trial:
@@ -109,10 +116,14 @@ class Scope:
         return named_modules(model)[self.name]
 
     def seen(self, model: nn.Module, size: Size) -> Seen:
+        return Seen(size, [tensor.shape for tensor in self.outputs(model, size)])
+
+    def outputs(self, model: nn.Module, *sizes: Size) -> list[Tensor]:
+        """For the image after it has been resized to each of the `sizes` in turn."""
         try:
-            return Seen(size, [tensor.shape for tensor in self._at(size).run(self._module(model))])
+            return self._at(*sizes).run(self._module(model))
         except Exception as error:  # the user's forward can raise anything
-            raise Refusal(f"at {size[0]}×{size[1]}, it no longer runs ({first_line(error)})") from error
+            raise Refusal(f"at {sizes[-1][0]}×{sizes[-1][1]}, it no longer runs ({first_line(error)})") from error
 
     def with_distributions(self, rules: Sequence[Rule], *runs: tuple[nn.Module, Size]) -> list[Rule]:
         """The `rules`, with a mark on each grid that adds up to 1 in all these runs of a model at a size."""
@@ -120,37 +131,34 @@ class Scope:
         for model, size in runs:
             if any(kinds):
                 outputs = self._at(size).run(self._module(model))
-                places = _places([output.shape for output in outputs])
                 for rule, own in zip(rules, kinds):
-                    own &= _distributions(outputs[places.index(_place(rule))], grid_axes(rule))
+                    own &= _distributions(output_at(outputs, rule), grid_axes(rule))
         return [{**rule, "holds": min(own)} if own else rule for rule, own in zip(rules, kinds)]
 
-    def may_be_pixels(self, settled: Sequence[Rule], *runs: tuple[nn.Module, Size]) -> dict[int, dict[str, Any]]:
-        """The places of the outputs that follow a size which differs between two runs, and that have no rule yet."""
+    def doubts(self, *runs: tuple[nn.Module, Size]) -> Doubts:
+        """The outputs that follow a size which differs between two runs."""
         tapes = [Tape(self._module(model), self._at(size)) for model, size in runs]
-        shapes = [value.shape if value else torch.Size() for value in tapes[0].outputs]
-        places, taken = _places(shapes), list(map(_place, settled))
-        return {
-            index: places[index]
-            for index, may in enumerate(may_be_pixels(*tapes))
-            if may and shapes[index] and places[index] not in taken
-        }
+        places = _places([value.shape if value else torch.Size() for value in tapes[0].outputs])
+        pixels = [place for place, may in zip(places, may_be_pixels(*tapes)) if may and place["ndim"]]
+        # In training, a single number is a loss.
+        sums = [
+            place for place, may in zip(places, may_be_sums(*tapes)) if may and (place["ndim"] or not self.training)
+        ]
+        return Doubts(pixels, sums)
 
-    def pixel_rules(self, model_for: Callable[[Size], nn.Module], small: Size, settled: Sequence[Rule]) -> list[Rule]:
+    def pixel_rules(self, model_for: Callable[[Size], nn.Module], small: Size, doubtful: Sequence[Rule]) -> list[Rule]:
         """For outputs that are measured in pixels. Such a value follows one side of the image, and not the other."""
-        full = self.size
-        if not (doubtful := self.may_be_pixels(settled, (model_for(small), small), (model_for(full), full))):
+        if not doubtful:
             return []
+        full = self.size
         try:  # all three runs see the same detail, since each starts from the small image
             sizes = full, (small[0], full[1]), (full[0], small[1])
             runs = [self._at(small, size).run(self._module(model_for(size))) for size in sizes]
         except Exception as error:  # the user's forward can raise anything
             raise Refusal("an output may be measured in pixels, and the model takes no size that would tell") from error
         factors = small[0] / full[0], small[1] / full[1]
-        found = {index: _columns([run[index] for run in runs], factors) for index in doubtful}
-        return [
-            doubtful[index] | {"kind": "pixels", "columns": axes} for index, axes in found.items() if axes.strip("-")
-        ]
+        found = [(place, _columns([output_at(run, place) for run in runs], factors)) for place in doubtful]
+        return [{**place, "kind": "pixels", "columns": axes} for place, axes in found if axes.strip("-")]
 
 
 def _columns(runs: Sequence[Tensor], factors: tuple[float, float]) -> str:
@@ -186,6 +194,18 @@ def _distributions(values: Tensor, axes: tuple[int, ...]) -> set[str]:
 
 def _place(rule: Rule) -> dict[str, Any]:
     return {key: rule[key] for key in ("ndim", "place")}
+
+
+def without(rules: Sequence[Rule], settled: Sequence[Rule]) -> list[Rule]:
+    """Those of the `rules` that are for other outputs than the `settled` ones."""
+    return [rule for rule in rules if _place(rule) not in map(_place, settled)]
+
+
+def output_at(outputs: Sequence[Tensor], rule: Rule) -> Tensor:
+    alike = [output for output in outputs if output.ndim == rule["ndim"]]
+    if rule["place"] >= len(alike):
+        raise Refusal("it returns fewer outputs for some calls than for the example")
+    return alike[rule["place"]]
 
 
 def _places(shapes: Sequence[torch.Size]) -> list[dict[str, Any]]:

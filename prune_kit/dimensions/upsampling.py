@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from itertools import product
 from typing import Any
 
+from torch import nn
+
 from prune_kit.calibration.batches import Batches
 from prune_kit.dimensions.dimension import Dimension, Ladder, Level, Specimen, Summary
 from prune_kit.dimensions.flow import downstream, layer_steps, modules_around, work
-from prune_kit.dimensions.scope import Refusal, Scope, Trial, shape_rules
+from prune_kit.dimensions.scope import Refusal, Scope, Trial, output_at, shape_rules, without
+from prune_kit.dimensions.units import moving
 from prune_kit.graph.tape import OpCall, Tape
 from prune_kit.model.naming import is_within, named_modules, plain_name, relative_name
 from prune_kit.surgery.edits import LimitUpsampling
 from prune_kit.surgery.low_resolution import SLACK
+from prune_kit.surgery.outputs import Rule
 from prune_kit.surgery.plan import Plan
 from prune_kit.surgery.scaling import scaling_parts
 
@@ -158,12 +162,28 @@ def _plan(trial: Trial, name: str, guarded: str, pooled: tuple[str, ...], height
             seen += odd
         found, runs = shape_rules(seen, changed), ((dense, scope.size), (limited, scope.size))
         maps = [rule for rule in resize["outputs"] if rule["kind"] != "pixels"] if resize else []
-        if scope.may_be_pixels([*found, *maps], *runs):
-            raise Refusal("an output may be measured in the pixels of the last map, as keypoints are")
-        rules.append(tuple(scope.with_distributions(found, *runs)))
+        found = scope.with_distributions(found, *runs)
+        _check_values(scope, found, maps, dense, limited)
+        rules.append(tuple(found))
     if not (rules[0] or resize):
         raise Refusal("the decoder returns no map that could be enlarged in its place")
     return Plan((replace(edit, outputs=rules[0], training_outputs=rules[-1]),))
+
+
+def _check_values(
+    scope: Scope, grids: Sequence[Rule], resized: Sequence[Rule], dense: nn.Module, limited: nn.Module
+) -> None:
+    """The `grids` will be enlarged, and those that are `resized` are already. No other value can be brought back."""
+    doubts = scope.doubts((dense, scope.size), (limited, scope.size))
+    if without(doubts.pixels, [*grids, *resized]):
+        raise Refusal("an output may be measured in the pixels of the last map, as keypoints are")
+    if without(doubts.sums, [*grids, *resized]):
+        raise Refusal("an output is a sum over the positions of the last map, as a count is")
+    for rule in without(grids, without(grids, doubts.pixels)):
+        full, small = (output_at(scope.outputs(model, scope.size), rule) for model in (dense, limited))
+        sizes = [(one.shape[rule["axis"]], one.shape[rule["axis"] + 1]) for one in (full, small)]
+        if not rule.get("holds") and any(moving(rule, dict(zip(sizes, (full, small))))):
+            raise Refusal("a map is measured in its own pixels, as coordinates or offsets are")
 
 
 def _checked(trial: Trial, plan: Plan, dense: Tape, least: int) -> Tape:
