@@ -90,7 +90,7 @@ class MixedPruning(Strategy):
         if self._choice is None:
             try:
                 planner = Planner(self.dimensions, self.costs, repair, criterion, inputs, trains_on=self.trains_on)
-                choice, result = planner.best(self._options.fraction_kept)
+                choice, result = planner.best(self._options.fraction_kept, is_last=progress >= 1)
                 self._choose(choice, 1 / self.costs.fraction(choice) if self._options.speedup else None)
             finally:
                 self._costs = None  # with its copies of the model

@@ -50,10 +50,10 @@ class Planner:
         self.compared: list[tuple[Choice, float]] = []
         """The candidates for the latest budget, each with the loss that it is ranked by."""
 
-    def best(self, budget: float) -> Candidate:
+    def best(self, budget: float, *, is_last: bool = False) -> Candidate:
         """Every candidate has been counted or timed within `budget`, a fraction of the dense cost.
 
-        The result is refitted, and ready for its recovery.
+        The result is refitted, and ready for its recovery. `is_last` says that no other cut follows.
         """
         self._costs.check_reach(budget)
         repair, finalists, self.compared = self._repair, list[Candidate](), []
@@ -70,7 +70,11 @@ class Planner:
                     finalists = self._shortlist(finalists, baseline)
                     progress.update()
         self._latest = None
-        finalists[:] = (Candidate(choice, repair.refitted(start)) for choice, start in finalists)
+        waiting = [place for place, one in enumerate(finalists) if one.repaired.awaits_refit]
+        for place in waiting:
+            choice, start = finalists[place]
+            finalists[place] = Candidate(choice, repair.refitted(start, is_last=is_last and place == waiting[-1]))
+            del start  # its model may be large
         return min(finalists, key=self._final_loss) if len(finalists) > 1 else finalists[0]
 
     def _candidate(self, choice: Choice) -> Candidate:

@@ -61,6 +61,10 @@ class Repaired:
     loss: float
     is_refitted: bool = False
 
+    @property
+    def awaits_refit(self) -> bool:
+        return not self.is_refitted and self.cut.masks_anything
+
 
 class Repair:
     """`layers` may be refitted, and all tensors but the `frozen` trained, for `steps` or for what the budget allows.
@@ -115,11 +119,16 @@ class Repair:
         start = self._finished(cut, self._compensated(cut))
         return self.refitted(start) if cut.removal.edits and self.batches.budget.affords_many_refits else start
 
-    def refitted(self, start: Repaired) -> Repaired:
-        """Each layer also makes up for the layers before it, if that holds up."""
-        if start.is_refitted or not (cut := start.cut).masks_anything:
+    def refitted(self, start: Repaired, *, is_last: bool = False) -> Repaired:
+        """Each layer also makes up for the layers before it, if that holds up.
+
+        If no other cut follows, the Gram matrices make room for the activations.
+        """
+        if not start.awaits_refit:
             return start
-        dense, chained = self.batches.reference, self._compensated(cut)
+        dense, chained = self.batches.reference, self._compensated(cut := start.cut)
+        if is_last:
+            self.batches.grams.clear()
         if cut.resizing.edits:  # a layer can be fitted only to an output of its own size
             cut.resizing.apply(dense := light_copy(dense))
             cut.resizing.apply(chained)
@@ -178,7 +187,7 @@ class Repair:
         return steps if steps >= SHORTEST_TRIAL else 0
 
     def __call__(self, cut: Cut) -> Repaired:
-        return self.last_recovery(self.refitted(self.compensated(cut)))
+        return self.last_recovery(self.refitted(self.compensated(cut), is_last=True))
 
     def last_recovery(self, start: Repaired) -> Repaired:
         """No other cut follows, so the Gram matrices make room for the optimizer."""

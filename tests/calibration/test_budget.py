@@ -15,6 +15,7 @@ from prune_kit.calibration.stream import TrainingData
 from prune_kit.model.example import Example
 from prune_kit.model.layers import find_layers
 from prune_kit.pruner import pruned_copy
+from prune_kit.recovery import repair
 from prune_kit.recovery.teacher import Teacher
 from tests.dimensions.test_blocks import residual_net
 from tests.helpers import relative_error, same_state
@@ -83,6 +84,16 @@ def test_a_wide_layer_with_few_rows_gets_no_gram_matrix(monkeypatch):
     for samples, wanted in ((32, ["0"]), (128, ["0", "2"])):
         batches = Batches(torch.randn(samples, 8), Example((torch.ones(1, 8),)), model)
         assert [layer.name for layer, _ in moments.input_grams(batches, find_layers(model, ())[0])] == wanted
+
+
+@pytest.mark.parametrize("dimensions", [["channels"], ["blocks", "channels"]])
+def test_the_gram_matrices_are_gathered_once_and_make_room_for_the_last_refit(monkeypatch, dimensions):
+    gathered, held, gather, refit = [], [], moments._gathered, repair.refit
+    monkeypatch.setattr(moments, "_gathered", lambda *args: gathered.extend(args[1]) or gather(*args))
+    monkeypatch.setattr(repair, "refit", lambda *args: held.append(len(args[0].grams)) or refit(*args))
+    data = pictures(32)
+    prune(residual_net(2, 16), data[:1], data, keep_macs=0.9, dimensions=dimensions, recover=0, effort="quick")
+    assert len(gathered) == len(set(gathered)) > 0 and held[-1] == 0
 
 
 def test_out_of_memory_it_begins_again_on_smaller_batches():
