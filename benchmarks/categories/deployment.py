@@ -61,9 +61,9 @@ class Case:
 
 
 CASES = {
-    "distilbert": Case("distilbert", {"max_drop": 0.05, "effort": "quick"}, 16),
-    "minilm": Case("minilm", {"max_drop": 0.1}, 16),
-    "unet": Case("unet", {"max_drop": 0.18}, 1, static=True),
+    "distilbert": Case("distilbert", {"speedups": [1.6], "effort": "quick"}, 16),
+    "minilm": Case("minilm", {"speedups": [1.9]}, 16),
+    "unet": Case("unet", {"speedups": [2.1]}, 1, static=True),
 }
 
 

@@ -93,9 +93,16 @@ class Gram:
         strength = DAMPING + SCARCITY_DAMPING * min(diagonal.shape[1] / self.rows, 2) ** 2
         damping = strength * (diagonal + 0.1 * diagonal.mean()) + 1e-12
         # Over millions of nearly equal rows, rounding can outgrow that, and leave a negative eigenvalue.
-        while torch.linalg.cholesky_ex(inputs.diagonal_scatter(diagonal + damping / 2, 0, 1, 2))[1].any():
+        while damped_factor(inputs, damping / 2)[1].any():
             damping = damping * 4
         return inputs, damping
+
+
+def damped_factor(matrices: Tensor, damping: Tensor) -> tuple[Tensor, Tensor]:
+    """The Cholesky factors with `damping` on the diagonal, and which of them failed. This makes only one copy."""
+    factor = matrices.clone(memory_format=torch.contiguous_format).mT  # LAPACK works in place on this layout
+    factor.diagonal(dim1=1, dim2=2).add_(damping)
+    return torch.linalg.cholesky_ex(factor, out=(factor, damping.new_empty(len(factor), dtype=torch.int32)))
 
 
 def _strip_shapes(count: int) -> list[tuple[int, int]]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from prune_kit.calibration.gram import damped_factor
+
 MOST_ITERATIONS = 200
 TOLERANCE = 1e-4
 
@@ -15,7 +17,9 @@ def solve(gram: Tensor, damping: Tensor, targets: Tensor, unknown: Tensor) -> Te
     Conjugate gradients serve all rows at once even though each has its own mask, where a factorisation would not.
     """
     if unknown.all():
-        return torch.cholesky_solve(targets.mT, torch.linalg.cholesky(gram + torch.diag_embed(damping))).mT
+        factor = damped_factor(gram, damping)[0]  # cholesky_solve would copy it
+        half = torch.linalg.solve_triangular(factor.mT, targets, upper=True, left=False)
+        return torch.linalg.solve_triangular(factor, half, upper=False, left=False)
     damping = damping[:, None]
     scale = unknown / (gram.diagonal(dim1=1, dim2=2)[:, None] + damping)
     solution, residual = torch.zeros_like(targets), targets.clone()
