@@ -53,4 +53,4 @@ class HeadScale:
         losses = torch.stack([self._task.loss(ours.mean(1, True).lerp(ours, scale), self._wanted) for scale in SCALES])
         if (scale := SCALES[int(losses.nan_to_num(math.inf).argmin())]) != 1:
             for tensor in (tensors[name] for name in self._names):
-                tensor.copy_(tensor.mean(0, keepdim=True).lerp(tensor, scale))
+                tensor.data = tensor.mean(0, keepdim=True).lerp(tensor, scale)  # its memory may be the dense model's

@@ -59,4 +59,5 @@ def update_norms(batches: Batches, model: nn.Module) -> None:
             "bias": old["bias"] + slope * (mean - old["running_mean"]),
         }
         for key, value in new.items():
-            getattr(norms[name], key).copy_(value)
+            tensor = getattr(norms[name], key)
+            tensor.data = value.to(tensor)  # its memory may be the dense model's

@@ -102,13 +102,13 @@ class Repair:
         return scratch_copy(model, {id(tensor): tensor for tensor in shared})
 
     def _compensated(self, cut: Cut) -> nn.Module:
-        model = self._copy(self.batches.reference, cut)
-        if cut.masks_anything:
-            tensors = named_tensors(model)
-            rescale_magnitudes(tensors, self._layers, cut.masks)
-            apply_masks_([tensors[name] for name, _ in cut.masks], [mask for _, mask in cut.masks])
-            with full_precision(self.batches.device):
-                compensate(self.batches, model, self._layers, cut.masks)
+        if not cut.masks_anything:  # the later steps replace what they change, so it may share the dense weights
+            return light_copy(self.batches.reference)
+        tensors = named_tensors(model := self._copy(self.batches.reference, cut))
+        rescale_magnitudes(tensors, self._layers, cut.masks)
+        apply_masks_([tensors[name] for name, _ in cut.masks], [mask for _, mask in cut.masks])
+        with full_precision(self.batches.device):
+            compensate(self.batches, model, self._layers, cut.masks)
         return model
 
     def compensated(self, cut: Cut) -> Repaired:

@@ -190,6 +190,13 @@ def test_a_resize_leaves_a_classifier_as_sure_of_itself_as_it_was(ignore):
     assert ratio > 1.9 if ignore else ratio == pytest.approx(1, abs=0.05)
 
 
+def test_a_resize_alone_gets_new_norms_and_leaves_the_dense_model_alone():
+    model = residual_net(2, 8)
+    state = copy.deepcopy(model.state_dict())
+    small = prune(model, images(2), [smooth(32)], keep_macs=0.5, dimensions=["resolution"], recover=0)
+    assert same_state(model, state) and not torch.equal(small[0][1].weight, model[0][1].weight)
+
+
 def test_widths_that_all_stay_whole_are_listed_with_their_reasons():
     summary = Pruner(Peak(), images(1), keep_macs=0.5, ignore="conv", **ALL).summary()
     assert not summary["groups"] and any("ignore" in entry.get("remedy", "") for entry in summary["protected"])
