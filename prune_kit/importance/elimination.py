@@ -15,11 +15,7 @@ def eliminate(readers: list[tuple[Tensor, Tensor, Tensor]], count: int) -> tuple
 
     A reader is a layer's inverse Gram matrix, its weights, and the columns of each unit.
     """
-    # For each reader: the inverse as [groups, units, width, units, width], the weights as [groups, rows, units, width].
-    blocks = []
-    for whole, weight, columns in readers:
-        inverse = whole[:, columns.reshape(-1, 1), columns.flatten()]
-        blocks.append((inverse.reshape(-1, *columns.shape, *columns.shape), weight[:, :, columns]))
+    blocks = [_by_unit(*reader) for reader in readers]
     left = torch.arange(count, device=readers[0][1].device)
     order, losses = [], []
     while len(left):
@@ -38,6 +34,12 @@ def eliminate(readers: list[tuple[Tensor, Tensor, Tensor]], count: int) -> tuple
         losses.append(torch.stack([added for _, _, added in factors]).sum(0))
         left = left[rest]
     return torch.cat(order).cpu().numpy(), torch.cat(losses).cpu().double().numpy()
+
+
+def _by_unit(inverse: Tensor, weight: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The inverse as [groups, units, width, units, width], and the weights as [groups, rows, units, width]."""
+    inverse = inverse[:, columns.reshape(-1, 1), columns.flatten()]
+    return inverse.reshape(-1, *columns.shape, *columns.shape), weight[:, :, columns]
 
 
 def _alone(inverse: Tensor, weight: Tensor) -> Tensor:
