@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping
+from functools import cache, cached_property, partial
 from itertools import pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -158,18 +159,32 @@ class Planner:
                     yield self._at(start, second, rung)
         smallest = self._dimensions.smallest()
         if self._dimensions.widths:
-            # Widths are slow to time, so where the baseline is enough, only its first stop is narrowed.
-            rungs = {one: own[:1] if one.is_baseline else own[:2] * (not baseline) for one, own in stops.items()}
-            starts = [self._at(free, one, rung) for one, own in rungs.items() for rung in own if rung >= 0]
-            for start in dict.fromkeys([*starts, free]):
-                if not self._fits(start, budget) and self._is_worth_narrowing(start, budget):
-                    yield from filter(None, [self._costs.narrowed(start, budget, self._step_losses(budget))])
+            yield from self._with_widths(stops, budget, baseline)
             if not self.compared:
                 smallest = (
                     self._costs.narrowed(smallest._replace(kept=None), budget, self._step_losses(budget)) or smallest
                 )
         if not self.compared:
             yield smallest
+
+    def _with_widths(
+        self, stops: Mapping[Dimension, list[int]], budget: float, baseline: Choice | None
+    ) -> Iterator[Choice]:
+        """Widths are slow to time. So the baseline's milder stops are narrowed only while each beats all before it."""
+
+        @cache
+        def narrowed(start: Choice) -> Choice | None:
+            is_tried = not self._fits(start, budget) and self._is_worth_narrowing(start, budget)
+            return self._costs.narrowed(start, budget, self._step_losses(budget)) if is_tried else None
+
+        for one, own in stops.items():
+            rungs = own[: None if self._batches.budget.finalists > 1 else 1] if one.is_baseline else own[:2]
+            for rung in (rung for rung in rungs if rung >= 0 and (one.is_baseline or not baseline)):
+                if choice := narrowed(self._at(self._free, one, rung)):
+                    yield choice
+                if one.is_baseline and not (choice and choice == min(self.compared, key=itemgetter(1))[0]):
+                    break
+        yield from filter(None, [narrowed(self._free)])
 
     def _may_win(self, start: Choice, dimension: Dimension, budget: float) -> bool:
         """A timing may take a compile, so a mix is first judged at the rung that it is likely to need."""

@@ -41,6 +41,22 @@ def test_the_mix_is_no_worse_than_any_dimension_alone(data):
     assert loss("all") <= 1.001 * min(map(loss, ("resolution", "blocks", "channels")))
 
 
+def test_a_milder_resize_is_tried_while_thinner_layers_cost_less():
+    model, data = residual_net(2, 32), [smooth(64)]
+    for block in model[1:3]:  # half of the inner channels do nothing, which is not enough for the target
+        block[0][1].weight.data[16:], block[0][1].bias.data[16:] = 0, 0
+    options = {"keep_macs": 0.4, "dimensions": ["resolution", "channels"], "recover": 0, "ignore": "0"}
+
+    def side(effort):
+        sides = []
+        small = prune(model, images(1), data, effort=effort, max_sparsity=0.5, **options)
+        small[1].register_forward_pre_hook(lambda _, args: sides.append(args[0].shape[-1]))
+        small(images(1))
+        return sides[0]
+
+    assert side("normal") > side("quick")
+
+
 @pytest.mark.parametrize("dimensions", ["all", "resolution", ["blocks", "channels"]], ids=str)
 def test_the_speedup_is_delivered_and_reported(dimensions):
     model, x, device = residual_net(width=32), images(1), FakeDevice()
