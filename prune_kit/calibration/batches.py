@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from prune_kit.calibration.budget import GRAMS, JUDGING, READ, REPORT, Budget, Cost
 from prune_kit.calibration.gram import Gram
 from prune_kit.calibration.reading import Reader
+from prune_kit.compat.heap import release_free_memory
 from prune_kit.graph.tape import Tape
 from prune_kit.model.copying import device_of
 from prune_kit.model.errors import first_line
@@ -23,7 +24,17 @@ from prune_kit.model.example import Example
 from prune_kit.model.modes import full_precision
 from prune_kit.model.nested import tensors_in
 from prune_kit.model.padding import Padding, parameter_names
-from prune_kit.model.samples import are_alike, bytes_in, is_image_list, joined, mapped, pieces, rows_of, samples_in
+from prune_kit.model.samples import (
+    are_alike,
+    bytes_in,
+    is_image_list,
+    joined,
+    mapped,
+    picked,
+    pieces,
+    rows_of,
+    samples_in,
+)
 from prune_kit.tasks.answer import Answer, worth_keeping
 from prune_kit.tasks.inference import TaskOption
 from prune_kit.tasks.objective import Objective, padded_attention
@@ -74,17 +85,19 @@ class Batches:
         if not self.divisible:
             held = _held_out(len(calls), 1, max(most // counts[0], 1)).tolist()
             return [call for call, out in zip(calls, held) if not out], [call for call, out in zip(calls, held) if out]
+        release_free_memory()  # each batch that was read and copied has left a gap
         marks = _held_out(sum(counts), min(max(sum(counts) // 32, 1), HELD_OUT_RUN), most).split(counts)
         groups, generator = _grouped(calls), torch.Generator().manual_seed(0)
         parts: tuple[list[Example], list[Example]] = [], []
         members = [[calls[index] for index in group] for group in groups]
         calls.clear()
         for group, own in zip(groups, members):
-            pool, is_held = _drained(own), torch.cat([marks[index] for index in group])
+            is_held = torch.cat([marks[index] for index in group])
             # Both parts are shuffled, since a step may take only the first few.
             rows = torch.randperm(len(is_held), generator=generator)
             for part, chosen in zip(parts, (rows[~is_held[rows]], rows[is_held[rows]])):
-                part += [rows_of(pool, some) for some in chosen.split(self.budget.batch_size) if len(some)]
+                part += picked(own, [some for some in chosen.split(self.budget.batch_size) if len(some)])
+            own.clear()
         if len(groups) > 1:
             for part in parts:
                 part[:] = [part[index] for index in torch.randperm(len(part), generator=generator).tolist()]
@@ -177,15 +190,6 @@ def _treats_samples_alone(model: nn.Module, call: Example) -> bool:
 def _is_near(one: Tensor, other: Tensor) -> bool:
     one, other = (values.float().nan_to_num(0, 0, 0) for values in (one, other))
     return one.shape == other.shape and bool((one - other).norm() <= 1e-3 * other.norm())
-
-
-def _drained(calls: list[Example]) -> Example:
-    """The calls as one. Each is freed early, since the heap keeps as much again in the gaps between them."""
-    parts, count = list[Example](), math.ceil(len(calls) / 4)
-    while calls:
-        parts.insert(0, joined(calls[-count:]))
-        del calls[-count:]
-    return joined(parts)
 
 
 def _grouped(calls: list[Example]) -> list[list[int]]:

@@ -113,6 +113,25 @@ def joined(calls: Sequence[Example]) -> Example:
     return dataclasses.replace(calls[0], args=args, kwargs=kwargs)
 
 
+def picked(calls: Sequence[Example], batches: Sequence[Tensor]) -> list[Example]:
+    """Each of `batches` has rows of the `joined` calls. That call is never built, since it would be one more copy."""
+    if len(calls) == 1:
+        return [rows_of(calls[0], rows) for rows in batches]
+    leaves, structures = zip(*map(_leaves, calls))
+
+    def pick(column: Sequence[Any]) -> list[Any]:
+        if is_image_list(column[0]):
+            every, join = [image for images in column for image in images], type(column[0])
+        elif _has_rows(calls[0], column[0]):
+            every, join = [row for tensor in column for row in tensor.split(1)], torch.cat
+        else:
+            return [column[0]] * len(batches)
+        return [join([every[row] for row in rows.tolist()]) for rows in batches]
+
+    inputs = (tree_unflatten(list(own), structures[0]) for own in zip(*map(pick, zip(*leaves))))
+    return [dataclasses.replace(calls[0], args=args, kwargs=kwargs) for args, kwargs in inputs]
+
+
 def rebatched(calls: Iterable[Example], size: int) -> Iterator[Example]:
     """The same samples in batches of `size`, or fewer where the next call has another shape."""
     waiting: list[Example] = []
