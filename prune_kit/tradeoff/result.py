@@ -51,8 +51,11 @@ class Found:
     @property
     def best(self) -> Point:
         """The fastest within `max_drop`, or with no such limit, the fastest that has a metric."""
-        dense = self.points[0]
-        return max([dense, *filter(self.accepts, self.points)], key=lambda point: (point.speedup, point.metric))
+        accepted = [self.points[0], *filter(self.accepts, self.points)]
+        fastest = max(accepted, key=lambda point: (point.speedup, point.metric))
+        # Files of one shape, such as a resize with and without recovery, differ in speed only by noise.
+        alike = (one for one in accepted if (one.cut, one.macs) == (fastest.cut, fastest.macs))
+        return max(alike, key=lambda point: point.metric or 0) if fastest.cut else fastest
 
     @property
     def model(self) -> Any:

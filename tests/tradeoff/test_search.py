@@ -134,6 +134,13 @@ def test_of_two_equally_fast_models_the_better_is_chosen():
     assert Found(points=points, metric_name="", max_drop=None).best.metric == 0.9
 
 
+def test_the_noise_of_a_timing_does_not_choose_between_files_of_one_shape():
+    rest = {"kind": "", "params": 1, "file_bytes": 1, "model": None}
+    rows = (1, 1, 4, ""), (1.6, 0.95, 2, "images of 6"), (2, 0.9, 1, "images of 4"), (2.01, 0.8, 1, "images of 4")
+    points = [Point(**dict(zip(("speedup", "metric", "macs", "cut"), row)), **rest) for row in rows]
+    assert Found(points=points, metric_name="", max_drop=None).best is points[2]
+
+
 def test_ctrl_c_inside_a_trainer_keeps_the_finished_points():
     answers = [0.9, 1.0]
 
