@@ -47,7 +47,7 @@ DENSE, INT8, SHIPPED = "dense", "ONNX Runtime's int8", "search"
 
 @dataclass(frozen=True)
 class Case:
-    """`max_drop` among the options is in the task's label-free metric. ONNX Runtime advises `static` for convs."""
+    """`speedups` among the options are over our own int8. ONNX Runtime advises `static` for convs."""
 
     subject: str
     options: Options
@@ -63,7 +63,9 @@ class Case:
 CASES = {
     "distilbert": Case("distilbert", {"speedups": [1.6], "effort": "quick"}, 16),
     "minilm": Case("minilm", {"speedups": [1.9]}, 16),
-    "unet": Case("unet", {"speedups": [2.1]}, 1, static=True),
+    "unet": Case(
+        "unet", {"speedups": [2], "dimensions": ["resolution", "upsampling"], "recover": 1800}, 1, static=True
+    ),
 }
 
 
