@@ -121,12 +121,12 @@ def picked(calls: Sequence[Example], batches: Sequence[Tensor]) -> list[Example]
 
     def pick(column: Sequence[Any]) -> list[Any]:
         if is_image_list(column[0]):
-            every, join = [image for images in column for image in images], type(column[0])
-        elif _has_rows(calls[0], column[0]):
-            every, join = [row for tensor in column for row in tensor.split(1)], torch.cat
-        else:
+            images = [image for own in column for image in own]
+            return [type(column[0])(images[row] for row in rows.tolist()) for rows in batches]
+        if not _has_rows(calls[0], column[0]):
             return [column[0]] * len(batches)
-        return [join([every[row] for row in rows.tolist()]) for rows in batches]
+        every = [row for tensor in column for row in tensor.split(1)]
+        return [torch.cat([every[row] for row in rows.tolist()]) for rows in batches]
 
     inputs = (tree_unflatten(list(own), structures[0]) for own in zip(*map(pick, zip(*leaves))))
     return [dataclasses.replace(calls[0], args=args, kwargs=kwargs) for args, kwargs in inputs]
