@@ -119,7 +119,7 @@ class ChannelPruning(Strategy):
         return criterion.of_units(self._scorer, inputs, self._scorer.l1(inputs), self.keep)
 
     def removal_order(self, criterion: Criterion, inputs: ScoringInputs) -> np.ndarray:
-        return self._ranking.order(self.scores(criterion, inputs), self.keep)
+        return self.order(self.scores(criterion, inputs))
 
     @property
     def awaits_timing(self) -> bool:
@@ -145,31 +145,27 @@ class ChannelPruning(Strategy):
         if not (is_open and batches.held_out) or batches.unseen_classes:
             return scores
 
-        allocator = Allocator(steps, self._cost, sizes, steps.minimum)
-
-        def widths(scores: np.ndarray) -> np.ndarray:
-            return allocator.by_loss(budget, self.losses(criterion, scores), True)
-
         def loss(kept: np.ndarray) -> float:
             masks = self._layout.views(self._layout.flat(self._ranking.highest(order, kept)).to(batches.device))
             return repair.compensated(Cut(list(zip(self.masked, masks)))).loss
 
-        kept, even = widths(scores), allocator.evenly(budget)
+        allocator, losses = Allocator(steps, self._cost, sizes, steps.minimum), self.losses(criterion, scores)
+        kept, even = allocator.by_loss(budget, losses, True), allocator.evenly(budget)
         kinds = kinds_of([group.name for group in self.graph.groups], self._macs.marginal(sizes) * sizes)
         tried = np.where(np.bincount(kinds, sizes - kept)[kinds], kept, even)  # a kind may be spared by mistake
-        lost = self.losses(criterion, scores) * (steps.upper - steps.lower) * steps.down_to(tried)
+        lost = losses * (steps.upper - steps.lower) * steps.down_to(tried)
         factors = corrections(
             kinds, np.bincount(steps.group, lost, len(sizes)), lambda chosen: loss(np.where(chosen, tried, sizes))
         )
-        other = widths(corrected := scores * factors[self.graph.group_of_unit])
+        corrected = scores * factors[self.graph.group_of_unit]
+        other = allocator.by_loss(budget, self.losses(criterion, corrected), True)
         return corrected if (other != kept).any() and loss(other) < loss(kept) else scores
 
     def losses(self, criterion: Criterion, scores: np.ndarray) -> np.ndarray:
         """What a unit loses on each of `steps`."""
         # Only calibration tells what a group is worth beside another. Without it, each counts the same.
         criterion, scores = criterion if criterion.needs_calibration else Lamp(), np.abs(scores)
-        order = self._ranking.order(scores, self.keep)
-        return self.steps.rising(step_losses(self.graph, self.steps, criterion, scores, self.keep, order))
+        return self.steps.rising(step_losses(self.graph, self.steps, criterion, scores, self.keep, self.order(scores)))
 
     def _time(self, criterion: Criterion, scores: np.ndarray) -> None:
         model, example, losses = self._analysis.model, self._analysis.example, self.losses(criterion, scores)
@@ -192,7 +188,7 @@ class ChannelPruning(Strategy):
         return repair(self.cut(repair.batches.device))
 
     def _select(self, progress: float, criterion: Criterion, scores: np.ndarray) -> None:
-        order = self._ranking.order(scores, self.keep)
+        order = self.order(scores)
         if self.awaits_timing:
             self._time(criterion, scores)
         if self._final is not None:
