@@ -1,15 +1,6 @@
 // Bilinear resizing with no antialiasing, as F.interpolate does it.
 
-struct Images {
-  u64 input_strides[4];
-  u64 output_strides[4];
-  u32 channels;
-  u32 height;
-  u32 width;
-  u32 output_height;
-  u32 output_width;
-  u32 blocks_per_image;
-};
+// A plane is one channel of a contiguous image, or a whole channels_last one, whose CHANNELS alternate along a row.
 
 #if defined(FLOAT32)
 using Element = float;
@@ -41,11 +32,12 @@ __device__ Element narrowed(float value) {
 
 // The offsets of the two inputs on either side of an output's centre, and the second one's share.
 struct Between {
-  u64 first;
-  u64 second;
+  u32 first;
+  u32 second;
   float share;
 
-  __device__ Between(u32 position, u32 inputs, u32 outputs, u64 stride) {
+  Between() = default;
+  __device__ Between(u32 position, u32 inputs, u32 outputs, u32 stride) {
     const float centre = fmaxf(float(inputs) / outputs * (position + 0.5f) - 0.5f, 0.f);
     const u32 before = min(u32(centre), inputs - 1);
     first = before * stride;
@@ -56,28 +48,75 @@ struct Between {
   __device__ float mix(float one, float other) const { return (1 - share) * one + share * other; }
 };
 
-// For any strides. A thread makes all colours of one pixel.
+#ifdef STORED
+struct Images {
+  u64 strides[4];
+  u32 planes_per_image;
+  u32 height;
+  u32 width;
+  u32 output_height;
+  u32 output_width;
+  u32 rows_per_band;
+  u32 bands_per_plane;
+  u32 threads;
+};
+
+struct alignas(STORED * sizeof(Element)) Stored { Element values[STORED]; };
+
+// For inputs of any strides. A thread walks down a band of rows, and writes STORED neighbours in each. It mixes an
+// input row across only once, and keeps that in registers, so an enlargement is little more than its stores.
 extern "C" __global__ void __launch_bounds__(THREADS)
     resize(const __grid_constant__ Images images, const Element* __restrict__ input, Element* __restrict__ output) {
-  const u32 image = blockIdx.x / images.blocks_per_image;
-  const u32 pixel = blockIdx.x % images.blocks_per_image * THREADS + threadIdx.x;
-  const u32 row = pixel / images.output_width, column = pixel % images.output_width;
-  if (row >= images.output_height) return;
-  const Between down(row, images.height, images.output_height, images.input_strides[2]);
-  const Between across(column, images.width, images.output_width, images.input_strides[3]);
-  input += image * images.input_strides[0];
-  output += image * images.output_strides[0] + row * images.output_strides[2] + column * images.output_strides[3];
+  const u32 thread = blockIdx.x * THREADS + threadIdx.x, stores = images.output_width * CHANNELS / STORED;
+  if (thread >= images.threads) return;
+  const u32 band = thread / stores, column = thread - band * stores, plane = band / images.bands_per_plane;
+  const u32 top = (band - plane * images.bands_per_plane) * images.rows_per_band;
+  const u32 bottom = min(top + images.rows_per_band, images.output_height);
+  input += plane / images.planes_per_image * images.strides[0] + plane % images.planes_per_image * images.strides[1];
+  Stored* target = reinterpret_cast<Stored*>(output) + (u64(plane) * images.output_height + top) * stores + column;
 
-  for (u32 channel = 0; channel < images.channels; ++channel, input += images.input_strides[1]) {
-    const Element *upper = input + down.first, *lower = input + down.second;
-    output[channel * images.output_strides[1]] =
-        narrowed(down.mix(across.mix(widened(upper[across.first]), widened(upper[across.second])),
-                          across.mix(widened(lower[across.first]), widened(lower[across.second]))));
+  // The walk would wait for memory at each new input row, so ask for them all now.
+  const u32 first_row = Between(top, images.height, images.output_height, 1).first;
+  const u32 last_row = min(Between(bottom - 1, images.height, images.output_height, 1).second, first_row + bottom - top);
+  const u32 start = Between(column * STORED / CHANNELS, images.width, images.output_width, images.strides[3]).second;
+#pragma unroll 1
+  for (u32 row = first_row; row <= last_row; ++row)
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(input + row * images.strides[2] + start));
+
+  Between across[STORED];
+#pragma unroll
+  for (u32 at = 0; at < STORED; ++at) {
+    const u32 pixel = (column * STORED + at) / CHANNELS, channel = (column * STORED + at) % CHANNELS;
+    across[at] = Between(pixel, images.width, images.output_width, images.strides[3]);
+    across[at].first += channel * u32(images.strides[1]);
+    across[at].second += channel * u32(images.strides[1]);
+  }
+
+  float upper[STORED], lower[STORED] = {};
+  const auto advance_to = [&](u32 row) {
+    const Element* line = input + row * images.strides[2];
+#pragma unroll
+    for (u32 at = 0; at < STORED; ++at) {
+      upper[at] = lower[at];
+      lower[at] = across[at].mix(widened(line[across[at].first]), widened(line[across[at].second]));
+    }
+  };
+  u32 upper_row = ~0u, lower_row = ~0u;
+#pragma unroll 1
+  for (u32 row = top; row < bottom; ++row, target += stores) {
+    const Between down(row, images.height, images.output_height, 1);
+    if (down.first != upper_row) {
+      if (down.first != lower_row) advance_to(down.first);
+      advance_to(down.second);
+      upper_row = down.first, lower_row = down.second;
+    }
+    Stored stored;
+#pragma unroll
+    for (u32 at = 0; at < STORED; ++at) stored.values[at] = narrowed(down.mix(upper[at], lower[at]));
+    *target = stored;
   }
 }
-
-#ifdef CHANNELS
-// A plane is one channel of a contiguous image, or a whole channels_last one, whose CHANNELS alternate along a row.
+#else
 struct Planes {
   u32 height;
   u32 width;
@@ -92,8 +131,8 @@ constexpr u32 LOADED = 16 / sizeof(Element);
 struct alignas(16) Loaded { Element values[LOADED]; };
 struct alignas(2 * sizeof(Element)) Pair { Element values[2]; };
 
-// For dense images whose rows can be read 16 bytes at a time. The kernel above spends its time on narrow loads and on
-// indices. Here a block first mixes whole rows into shared memory, and each thread then reuses one set of indices.
+// For shrinking dense images whose rows can be read 16 bytes at a time. The kernel above would spend its time on
+// narrow loads. Here a block first mixes whole rows into shared memory, and each thread then reuses one set of indices.
 extern "C" __global__ void __launch_bounds__(THREADS) resize_rows(
     const __grid_constant__ Planes planes, const Element* __restrict__ input, Element* __restrict__ output) {
   extern __shared__ float4 shared[];

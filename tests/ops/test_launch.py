@@ -46,7 +46,10 @@ LAUNCHES = {
     "im2col": ("Geometry", lambda: im2col_launch(2, 64, 56, 56, itemsize=2)),
     "im2col-wide": ("Geometry", lambda: im2col_launch(2, 3, 5, 99_999)),
     **{
-        f"resize-{dtype}": ("Images", lambda dtype=dtype: plan_resize(*[(2, 3, 8, 8), (192, 64, 8, 1)] * 2, dtype))
+        f"resize-{dtype}": (
+            "Images",
+            lambda dtype=dtype: plan_resize((2, 3, 8, 8), (192, 64, 8, 1), (9, 16), torch.channels_last, dtype),
+        )
         for dtype in DTYPES
     },
     **{

@@ -17,13 +17,10 @@ def small(images):
     ("shape", "size"),
     [
         *[((3, 3, 56, 40), (37, 29)), ((2, 1, 9, 5), (1, 5)), ((1, 4, 5, 7), (11, 20))],
-        # These rows suit the wide loads: shrinking, enlarging, one block for many rows, and one row for each block.
-        *[
-            ((2, 3, 224, 224), (161, 160)),
-            ((2, 11, 22, 32), (88, 128)),
-            ((3, 1, 5, 8), (9, 2)),
-            ((1, 5, 3, 1024), (4, 700)),
-        ],
+        # Enlarging, with each width of store.
+        *[((2, 11, 22, 32), (88, 128)), ((3, 1, 5, 8), (9, 2)), ((1, 5, 1, 1024), (35, 701))],
+        # These rows suit the wide loads: several blocks, one block for many rows, and one row for each block.
+        *[((2, 3, 224, 224), (161, 160)), ((3, 1, 9, 8), (5, 12)), ((1, 5, 4, 1024), (3, 700))],
     ],
     ids=str,
 )
