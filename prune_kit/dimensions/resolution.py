@@ -306,9 +306,19 @@ def _smaller(now: Size, tables: Sequence[Resample], multiple: int) -> list[Size]
     short = min(now)
     fine = 2 ** max(short.bit_length() - 5, 1)
     step = _patch(now, tables) if tables else math.lcm(fine, multiple)
-    sides = range((short - 1) // step * step, max(SMALLEST_SIDE, math.ceil(SMALLEST_SHARE * short)) - 1, -step)
-    sizes = [(round(now[0] * side / short / step) * step, round(now[1] * side / short / step) * step) for side in sides]
-    # Where the steps are coarse, the height may also go one step ahead of the width.
-    halfway = [(lower[0], upper[1]) for upper, lower in pairwise([now, *sizes])] if tables or step > fine else []
-    fitting = {size for size in (*sizes, *halfway) if size[0] <= now[0] and size[1] <= now[1]}
+    least = max(SMALLEST_SIDE, math.ceil(SMALLEST_SHARE * short))
+
+    def along(full: int) -> list[Size]:
+        stride = step * (full // short)
+        sides = range((full - 1) // stride * stride, math.ceil(least * full / short) - 1, -stride)
+        return [
+            (round(now[0] * side / full / step) * step, round(now[1] * side / full / step) * step) for side in sides
+        ]
+
+    # Where the steps are coarse, the height may also go one step ahead of the width. Where they are fine, the longer
+    # side takes each of its own, or it would jump by two at times, and the model come out much faster than was asked.
+    sizes = along(short)
+    halfway = [(lower[0], upper[1]) for upper, lower in pairwise([now, *sizes])]
+    sizes += halfway if tables or step > fine else along(max(now))
+    fitting = {size for size in sizes if size[0] <= now[0] and size[1] <= now[1]}
     return sorted(fitting - {now}, key=math.prod, reverse=True)
