@@ -25,7 +25,7 @@ class Detector(LightningModule):
         self.network = network
 
     def training_step(self, images):
-        target = {"boxes": torch.tensor([[4.0, 4, 20, 24]]), "labels": torch.tensor([1])}
+        target = {"boxes": images[0].new_tensor([[4, 4, 20, 24]]), "labels": torch.tensor([1], device=self.device)}
         return 0 * sum(self.network(images, [target] * len(images)).values())
 
     def configure_optimizers(self):

@@ -54,6 +54,7 @@ def test_ddp(device, tmp_path):
     first, last = ranks[0], ranks[-1]
     assert [rank.pop(name) for rank in ranks for name in ("ddp, answers", "ddp, patience")] == [None] * 2 * len(ranks)
     tasks, detectors = ([rank.pop(name) for rank in ranks] for name in ("ddp, tasks", "ddp, detector"))
+    assert isinstance(detectors[0], dict), detectors[0]
     assert isinstance(tasks[0], dict) and repr(tasks[0]) == repr(tasks[-1])
     same(detectors[0], detectors[-1])
     check_runs(first, last)
