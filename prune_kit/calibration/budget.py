@@ -38,7 +38,7 @@ class Machine(NamedTuple):
 
 
 CPU = Machine(4e10, 4e9, 2e-5, 110, 0.8, 16, 32, 5000, 1)  # two cores
-GPU = Machine(3e14, 2e12, 1e-5, 55, 0.012, 128, 256, 10_000, 4)  # an H100, in bfloat16
+GPU = Machine(3e14, 2e12, 1e-5, 36, 0.012, 128, 256, 10_000, 4)  # an H100, in bfloat16
 CPU_MEMORY = 2 * 2**30  # a GPU's limit is half of its memory
 
 
@@ -58,7 +58,12 @@ GRADIENTS = Allowance(0.01, 16, 128)
 JUDGING = Allowance(0.015, 16, 256)
 REPORT = Allowance(0.1, 256, 256)
 BRANCHES = Allowance(0.3, 128, 16384)  # for all trials of all branches together
-MOST_STEPS, MOST_PASSES, LARGEST_BATCH = 2000, 200, 128
+MOST_STEPS, MOST_PASSES, LARGEST_BATCH = 2000, 100, 128
+
+
+class Schedule(NamedTuple):
+    steps: int
+    uses_muon: bool
 
 
 @dataclass(frozen=True)
@@ -146,14 +151,16 @@ class Budget:
         """How many of a planner's cuts are refitted and trained briefly, before one is chosen."""
         return 1 + (self.effort >= 1) + self.affords_many_refits
 
-    def steps(self, student: Cost, batch: int, samples: float, work: float = 1.0) -> int:
+    def schedule(self, student: Cost, muon_macs: int, batch: int, samples: float, work: float = 1.0) -> Schedule:
         """For a recovery that has `samples` to draw on. A step is the teacher's forward, and three of the student's.
 
-        `work` is that of a training sample, over that of the sample whose cost was counted.
+        `work` is that of a training sample, over that of the sample whose cost was counted. Muon needs under half of
+        Adam's steps, so it is used unless its `muon_macs` would double their time.
         """
         machine = self.machine
         seconds = batch * work * (self._seconds(self.cost) + 3 * self._seconds(student))
         seconds += student.weight_bytes * 2 / machine.bytes_per_second
         seconds += (self.cost.ops + 3 * student.ops) * machine.seconds_per_op
-        most = min(MOST_STEPS, MOST_PASSES * samples / batch)
-        return int(self.effort * min(machine.seconds / seconds, most))
+        uses_muon = (added := muon_macs / machine.macs_per_second) <= seconds
+        most = min(MOST_STEPS, MOST_PASSES * max(samples / batch, 2))  # fewer steps would have no trials of the rate
+        return Schedule(int(self.effort * min(machine.seconds / (seconds + uses_muon * added), most)), uses_muon)

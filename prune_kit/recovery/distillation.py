@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from prune_kit.calibration.batches import Batches
+from prune_kit.calibration.budget import Schedule
 from prune_kit.calibration.judge import Judge
 from prune_kit.calibration.stream import TrainingData
 from prune_kit.model.errors import first_line
@@ -23,6 +23,7 @@ from prune_kit.model.samples import mapped
 from prune_kit.ops.masking import MaskApplier
 from prune_kit.recovery.captured import CapturedStep
 from prune_kit.recovery.features import Features
+from prune_kit.recovery.optimizer import Optimizer
 from prune_kit.recovery.teacher import Teacher
 from prune_kit.tasks.augmentation import augmented, has_pictures
 
@@ -65,20 +66,21 @@ class Distillation:
         batch = min(data.batch_size, 32)  # a smaller one is noisier
         self._first_rate = FIRST_RATE * (1024 / max(inputs, 1) * batch / 32) ** 0.5
         self._factors = [FAST_FACTOR if id(one) in fast else 1.0 for one in self._weights]
-        masked = [(tensors[name], mask) for name, mask in masks if name in tensors]
-        self._zero = MaskApplier(*zip(*masked)) if masked else lambda: None
+        self._masked = [(tensors[name], mask) for name, mask in masks if name in tensors]
+        self._zero = MaskApplier(*zip(*self._masked)) if self._masked else lambda: None
         self._teacher, self._stream = Teacher(batches, features), data.stream()
         self._generator = torch.Generator().manual_seed(0)
         self._channels_last = batches.device.type == "cuda" and _takes_channels_last(batches, student)
         self._best = self._state()
         self._lowest = math.inf
 
-    def run(self, steps: int, *, tune: bool) -> None:
+    def run(self, schedule: Schedule, *, briefly: bool) -> None:
         """Also after Ctrl-C, the student is left in its best state."""
         try:
             if self._weights and 0 < self._judged() < math.inf:
-                self._prepare()
-                self._run(steps, trial_length(steps) if tune else 0)
+                self._prepare(schedule.uses_muon)
+                trial_steps = trial_length(schedule.steps)
+                self._run(*((trial_steps, 0) if briefly else (schedule.steps, trial_steps)))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:  # a forward that was written for inference alone
@@ -87,23 +89,23 @@ class Distillation:
             self._restore(self._best)
             self._student.requires_grad_(False).zero_grad()
 
-    def _prepare(self) -> None:
+    def _prepare(self, uses_muon: bool) -> None:
         """All trials and the long run share one optimizer, so that a GPU captures the step only once."""
-        optimizer, self._set_rate = _optimizer(self._weights, self._factors)
-        weights, teacher, student = self._weights, self._teacher, self._student
-        for weight in weights:
+        teacher, student, masked = self._teacher, self._student, self._masked
+        dtype = torch.bfloat16 if teacher.is_mixed else torch.float32
+        optimizer = Optimizer(self._weights, self._factors, dtype if uses_muon else None)
+        for weight in self._weights:
             weight.requires_grad_(True)
 
         def update(call: Example, number: int | None) -> None:
             if (loss := teacher.loss(student, call, number)) is not None:
                 loss.backward()
-                norm = torch.nn.utils.clip_grad_norm_(weights, 1.0)
-                # A fused optimizer then skips a step that overflowed, as under GradScaler, with no wait for the GPU.
-                optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+                for tensor, mask in masked:  # Muon would spread a pruned weight's gradient over the others
+                    if tensor.grad is not None:
+                        tensor.grad.mul_(mask)
                 optimizer.step()
-                optimizer.zero_grad()
 
-        self._moments, self._learn = optimizer.state, CapturedStep(update, self._batches.device)
+        self._optimizer, self._learn = optimizer, CapturedStep(update, self._batches.device)
 
     def _run(self, steps: int, trial_steps: int) -> None:
         rate, first = self._first_rate, self._lowest
@@ -139,13 +141,12 @@ class Distillation:
     def _train(self, start: list[Tensor], steps: int, rate: float, checks: int) -> float:
         """Returns the held-out loss at the end."""
         self._restore(start)
-        for tensor in (tensor for moments in self._moments.values() for tensor in moments.values()):
-            tensor.zero_()
+        self._optimizer.reset()
         losses, warm_up = [math.inf], max(TRIAL_FRACTION * steps, min(SHORTEST_TRIAL, steps / 3), 1)
         bar = tqdm(islice(self._stream, steps), "Recovering", steps, unit="step", leave=False, delay=2, disable=None)
         with sandbox(self._batches.device), bar:
             for step, (number, call) in enumerate(bar):
-                self._set_rate(rate * min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1)))
+                self._optimizer.set_rate(rate * min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1)))
                 self._learn(*self._view(call, number))
                 self._zero()
                 if (step + 1) * checks // steps > step * checks // steps:
@@ -173,16 +174,3 @@ def _takes_channels_last(batches: Batches, student: nn.Module) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _optimizer(weights: list[nn.Parameter], factors: list[float]) -> tuple[torch.optim.Adam, Callable[[float], object]]:
-    """Adam, and a function that sets its rate. Each tensor's follows its size, in powers of 2 to leave few groups."""
-    sizes = torch.stack([weight.detach().square().mean().sqrt() for weight in weights]).clamp_min(1e-3)
-    groups = defaultdict(list)
-    for weight, power in zip(weights, (sizes * sizes.new_tensor(factors)).log2().round().tolist()):
-        groups[2**power].append(weight)
-    # The rates are tensors, since a CUDA graph would fix a number at its first value.
-    scales, rates = sizes.new_tensor(list(groups)), sizes.new_zeros(len(groups))
-    settings = [{"params": members, "lr": rate} for members, rate in zip(groups.values(), rates)]
-    adam = torch.optim.Adam(settings, betas=(0.9, 0.99), fused=True, capturable=weights[0].is_cuda)
-    return adam, lambda rate: torch.mul(scales, rate, out=rates)

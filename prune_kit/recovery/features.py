@@ -86,7 +86,7 @@ class Features:
         for name, (axis, kept) in self._paired.items():
             if name not in ours or name not in theirs:
                 continue
-            pair = ours[name], theirs[name] if kept is None else theirs[name].index_select(axis, kept)
+            pair = ours[name], theirs[name] if kept is None else _selected(theirs[name], axis, kept)
             if pair[0].shape == pair[1].shape and pair[0].numel():
                 one, wanted = (_real_rows(values, padding) for values in pair)
                 error = _SquaredDistance.apply(one, wanted)
@@ -99,6 +99,12 @@ class Features:
                 for values, head in zip(maps, (their_head, our_head))
             )
             yield POSITION_WEIGHT * task.loss(logits, wanted)
+
+
+def _selected(values: Tensor, axis: int, kept: Tensor) -> Tensor:
+    """An `index_select` that keeps channels last. A GPU subtracts tensors of different layouts several times slower."""
+    place = -1 if values.stride(axis) == 1 else axis
+    return values.movedim(axis, place).index_select(place, kept).movedim(place, axis)
 
 
 def _real_rows(values: Tensor, padding: Padding) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prune_kit.calibration.batches import Batches
-from prune_kit.calibration.budget import JUDGING, Cost
+from prune_kit.calibration.budget import JUDGING, Cost, Schedule
 from prune_kit.calibration.judge import Judge
 from prune_kit.calibration.stream import TrainingData
 from prune_kit.graph.tape import Tape
@@ -24,6 +24,7 @@ from prune_kit.recovery.distillation import SHORTEST_TRIAL, Distillation, trial_
 from prune_kit.recovery.features import Features
 from prune_kit.recovery.head import HeadScale, starved_head
 from prune_kit.recovery.norms import update_norms
+from prune_kit.recovery.optimizer import muon_macs
 from prune_kit.recovery.refit import refit
 from prune_kit.surgery.edits import Slice
 from prune_kit.surgery.masks import rescale_magnitudes
@@ -158,16 +159,16 @@ class Repair:
         narrowing = cut.narrowing.renamed(lambda name: None if is_within(name, gone) else name)
         narrowing.apply(student := self._copy(start.model, cut))
         with full_precision(batches.device, tf32=True):
-            steps = self._steps or self._default_steps(student)
-            if not (steps := trial_length(steps) if briefly else steps):
-                return start
             fast = _image_readers(batches, cut.resizing)
             frozen = {*self._frozen, *starved_head(batches), *self._tables.difference(fast)}
+            schedule = self._schedule(student, frozen)
+            if not (trial_length(schedule.steps) if briefly else schedule.steps):
+                return start
             masks = [] if narrowing.edits or cut.removal.edits else cut.masks
             features = Features(batches, student, narrowing)
             try:
                 distillation = Distillation(batches, self._data, self.judge, student, features, masks, frozen, fast)
-                distillation.run(steps, tune=not briefly)
+                distillation.run(schedule, briefly=briefly)
             except KeyboardInterrupt:
                 if briefly or not self._survives_ctrl_c:
                     raise
@@ -179,12 +180,13 @@ class Repair:
     def _data(self) -> TrainingData:
         return TrainingData(self.batches)
 
-    def _default_steps(self, student: nn.Module) -> int:
+    def _schedule(self, student: nn.Module, frozen: Collection[str]) -> Schedule:
         batches = self.batches
         cost = Cost.of(student, batches.first, Tape(student, batches.first))
+        macs = muon_macs(weight for name, weight in student.named_parameters() if name not in frozen)
         samples = batches.samples + batches.reader.samples_left
-        steps = batches.budget.steps(cost, self._data.batch_size, samples, self._data.work)
-        return steps if steps >= SHORTEST_TRIAL else 0
+        steps, uses_muon = batches.budget.schedule(cost, macs, self._data.batch_size, samples, self._data.work)
+        return Schedule(self._steps or (steps if steps >= SHORTEST_TRIAL else 0), uses_muon)
 
     def __call__(self, cut: Cut) -> Repaired:
         return self.last_recovery(self.refitted(self.compensated(cut), is_last=True))

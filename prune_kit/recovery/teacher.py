@@ -26,13 +26,13 @@ class Teacher:
         self._answers: dict[int, tuple[Reading, dict[str, Tensor]]] = {}
         self._room = batches.budget.output_bytes // 2
         device, self._unseen = batches.device, batches.unseen_classes
-        self._is_mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.is_mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
     def loss(self, student: nn.Module, call: Example, number: int | None) -> Tensor | None:
         """`number` names a batch that may come again. None if there is nothing to learn from this one."""
         objective, device = self._batches.objective, self._batches.device.type
         # Inside another autocast block, the cache would hold on to the first step's weights.
-        with torch.autocast(device, torch.bfloat16, enabled=self._is_mixed, cache_enabled=False):
+        with torch.autocast(device, torch.bfloat16, enabled=self.is_mixed, cache_enabled=False):
             wanted, wanted_features = self._answer(call, number)
             with torch.enable_grad():
                 ours, features = self._features.run(student, objective.observed(call, wanted))

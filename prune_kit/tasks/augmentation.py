@@ -61,11 +61,15 @@ def _views(images: Tensor, kind: Augmentation, generator: torch.Generator, *, is
         return torch.where(for_each(flip < 0.5), images.flip(-1), images)
     side, stretch = (SMALLEST_AREA + area * (1 - SMALLEST_AREA)).sqrt(), WIDEST_RATIO ** (ratio - 0.5)
     side, stretch, blend = (one.where(whole > WHOLE, plain) for one, plain in ((side, 1), (stretch, 1), (blend, 0)))
-    width, height, zero = (side * stretch).clamp_max(1), (side / stretch).clamp_max(1), torch.zeros_like(side)
-    first_row = [width * (flip - 0.5).sign(), zero, (1 - width) * (2 * across - 1)]
-    second_row = [zero, height, (1 - height) * (2 * down - 1)]
-    matrices = torch.stack(first_row + second_row, 1).view(-1, 2, 3).to(images.device, non_blocking=True)
-    grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+    width, height = (side * stretch).clamp_max(1), (side / stretch).clamp_max(1)
+
+    def along(pixels: int, extent: Tensor, place: Tensor) -> Tensor:
+        centres = (2 * torch.arange(pixels, device=images.device) + 1) / pixels - 1
+        return centres[:, None] * for_each(extent) + for_each((1 - extent.abs()) * (2 * place - 1))
+
+    # F.affine_grid would take a matrix product for each pixel.
+    x, y = along(images.shape[3], width * (flip - 0.5).sign(), across), along(images.shape[2], height, down)
+    grid = torch.cat(torch.broadcast_tensors(x, y.transpose(1, 2)), 3)
     crops = F.grid_sample(images.float(), grid, "nearest" if is_mask else "bilinear", "border", align_corners=False)
     if kind is Augmentation.CROPS or is_mask:
         return crops

@@ -39,7 +39,7 @@ def test_recovery_lowers_the_error_on_fresh_data_and_keeps_the_masks(options, de
 
 @pytest.mark.parametrize("dimensions", ["blocks", "resolution"])
 def test_recovery_serves_the_other_dimensions(dimensions, device):
-    model, data = residual_net(2, 8).to(device), smooth(64)
+    model, data = residual_net(2, 8).to(device), 30 * smooth(256)  # so that the loss is over bfloat16's noise
     plain, recovered = (
         pruned_copy(model, data[:1], data, keep_macs=0.7, dimensions=dimensions, recover=steps) for steps in (0, 60)
     )
@@ -54,10 +54,12 @@ def test_a_training_that_goes_wrong_changes_nothing(monkeypatch):
 
 
 def test_a_step_that_overflows_is_skipped(device):
+    steps = torch.zeros((), device=device)
+
     def forward(net, x):
         answer = net.layers(x)
         if answer.requires_grad and net.layers[0].weight.requires_grad:
-            answer.register_hook(lambda slope: slope * torch.where(x[0, 0] > 3, torch.inf, 1))
+            answer.register_hook(lambda slope: slope / (steps.add_(1) % 5 > 0))
         return answer
 
     model, data = Net(forward, layers=mlp()).to(device), 3 * torch.randn(512, 6)
