@@ -14,6 +14,7 @@ from torch import nn
 
 from prune_kit.dimensions import KINDS, PORTABLE
 from prune_kit.dimensions.dimension import Dimension, Level
+from prune_kit.dimensions.scope import Refusal, Trial
 from prune_kit.graph.groups import Protected
 from prune_kit.graph.tracer import trace
 from prune_kit.model.copying import device_of, scratch_copy
@@ -69,6 +70,11 @@ class Dimensions:
             elif not kind.is_free:
                 self.protected.append(Protected(kind.option, (), 0, f"it does nothing for {target}"))
         self.offered = [one for one in self.asked if one.deepest is not None]
+        self._runs: dict[Choice, bool] = {}
+        self._deepest = Choice()
+        for one in sorted(self.offered, key=lambda one: not one.is_baseline):
+            if self.runs(deeper := self._deepest.at(one, one.deepest)):
+                self._deepest = deeper
         self.widths = self._widths(limits) if options.cuts_widths else None
         self.protected_widths = analysis.channels.protected if options.cuts_widths else []
         if not self.widths and all(one.is_free for one in self.offered):
@@ -91,6 +97,21 @@ class Dimensions:
 
     def chosen(self, choice: Choice) -> list[tuple[Dimension, Level]]:
         return [(one, level) for one in self.offered if (level := choice.level(one)) is not None]
+
+    def runs(self, choice: Choice) -> bool:
+        """A trial has proved each level alone. Together, two may make a map too small for the model's own code."""
+        live = Choice(frozenset((one.key, level) for one, level in self.chosen(choice) if one.is_live))
+        if len(live.levels) > 1 and live not in self._runs:
+            try:
+                self._trial.tape(self.live(live))
+                self._runs[live] = True
+            except Refusal:
+                self._runs[live] = False
+        return self._runs.get(live, True)
+
+    @cached_property
+    def _trial(self) -> Trial:
+        return Trial(self.analysis.model, self.analysis.small_example)
 
     def live(self, choice: Choice) -> Plan:
         """The edits that no mask can stand for."""
@@ -165,7 +186,7 @@ class Dimensions:
         return np.where(self.gone_groups(choice), self.widths.graph.sizes, self.widths.steps.minimum)
 
     def smallest(self) -> Choice:
-        choice = Choice(frozenset((one.key, one.deepest) for one in self.offered))
+        choice = self._deepest
         return choice._replace(kept=tuple(self.narrowest(choice).tolist())) if self.widths else choice
 
 

@@ -190,11 +190,10 @@ class Planner:
         """A timing may take a compile, so a mix is first judged at the rung that it is likely to need."""
         if not (self.compared and self._dimensions.options.speedup):
             return True
-        if (rung := self._guess(start, dimension, budget, 0)) is None:
+        rung = self._guess(start, dimension, budget, 0)
+        if rung is None or not self._dimensions.runs(mix := self._at(start, dimension, rung)):
             return False
-        return self._expected_loss(self._at(start, dimension, rung)) <= WORST_GUESS_AT_A_MIX * min(
-            loss for _, loss in self.compared
-        )
+        return self._expected_loss(mix) <= WORST_GUESS_AT_A_MIX * min(loss for _, loss in self.compared)
 
     def _is_worth_narrowing(self, start: Choice, budget: float) -> bool:
         if not self.compared or not (guess := self._costs.guess_narrowed(start, budget, self._step_losses(budget))):
@@ -202,7 +201,7 @@ class Planner:
         return self._expected_loss(guess) <= WORST_GUESS_AT_WIDTHS * min(loss for _, loss in self.compared)
 
     def _fits(self, choice: Choice, budget: float) -> bool:
-        return self._costs.fraction(choice, budget) <= budget
+        return self._dimensions.runs(choice) and self._costs.fraction(choice, budget) <= budget
 
     def _guess(self, start: Choice, dimension: Dimension, budget: float, known: int) -> int | None:
         """The first rung that should be enough, going by the cost at the rung `known`. None if none can be."""
@@ -221,7 +220,7 @@ class Planner:
         """
         rung, missed = self._guess(start, dimension, budget, 0), -1
         while rung is not None and not self._fits(self._at(start, dimension, rung), budget):
-            if rung == self._ladders[dimension].rungs:
+            if rung == self._ladders[dimension].rungs or not self._dimensions.runs(self._at(start, dimension, rung)):
                 return None
             missed, rung = rung, max(self._guess(start, dimension, budget, rung) or 0, rung + 1)
         while rung and rung - 1 > missed and self._milder_fits(start, dimension, budget, rung):

@@ -34,10 +34,11 @@ class LowResolution(TorchFunctionMode):
             return self._conv_transpose2d(*args, **kwargs)
         if func is torch.pixel_shuffle:
             return self._pixel_shuffle(*args, **kwargs)
-        if func in CONCATS and args and (args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))) == 1:
-            args = (pooled_alike(args[0]), *args[1:])
+        axis = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+        if args and (func is torch.stack or (func in CONCATS and axis in (1, -3))):
+            args = (pooled_alike(args[0], broadcasts=False), *args[1:])
         elif func in PAIRWISE and len(args) == 2:
-            args = pooled_alike(args)
+            args = pooled_alike(args, broadcasts=not _sides_clash(*args))
         return func(*args, **kwargs)
 
     def _is_too_large(self, height: float, width: float) -> bool:
@@ -49,7 +50,7 @@ class LowResolution(TorchFunctionMode):
             given = _pair(scale_factor if size is None else size)
             wanted = (height * given[0], width * given[1]) if size is None else given
             if wanted[0] > height and self._is_too_large(wanted[0], wanted[1]):
-                if SLACK * height > self.height:
+                if SLACK * height > self.height and SLACK * width > self.width:
                     return input
                 more = {key: value for key, value in more.items() if key != "recompute_scale_factor"}
                 return F.interpolate(input, (self.height, self.width), None, *rest[:2], **more)
@@ -90,19 +91,33 @@ def _pair(value: Any) -> tuple[Any, Any]:
     return (value[0], value[-1]) if isinstance(value, (tuple, list)) else (value, value)
 
 
-def pooled_alike(values: Sequence[Any]) -> Sequence[Any]:
-    """The maps among the `values`, all at the size of the smallest."""
+def pooled_alike(values: Sequence[Any], *, broadcasts: bool = True) -> Sequence[Any]:
+    """The maps among the `values`, all at the size of the smallest.
+
+    For an op that `broadcasts`, a tensor with a side of one pixel is taken for a gate, and left as it is.
+    """
+
+    def is_map(value: Any) -> bool:
+        return _has_sides(value) and not (broadcasts and (value.shape[2] == 1 or value.shape[3] == 1))
+
     smallest = None
     for value in values:
-        if _is_map(value) and (smallest is None or value.shape[2] < smallest.shape[2]):
+        if is_map(value) and (smallest is None or value.shape[2] < smallest.shape[2]):
             smallest = value
     if smallest is None:
         return values
-    return [_pooled(value, smallest.shape[2], smallest.shape[3]) if _is_map(value) else value for value in values]
+    return [_pooled(value, smallest.shape[2], smallest.shape[3]) if is_map(value) else value for value in values]
 
 
-def _is_map(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim == 4 and value.shape[2] > 1 and value.shape[3] > 1
+def _has_sides(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 4
+
+
+def _sides_clash(one: Any, other: Any) -> bool:
+    """Whether two maps can't be broadcast to one size."""
+    if not (_has_sides(one) and _has_sides(other)):
+        return False
+    return any(a != b and a != 1 and b != 1 for a, b in zip(one.shape[2:], other.shape[2:]))
 
 
 def _pooled(values: Tensor, height: int, width: int) -> Tensor:

@@ -63,7 +63,7 @@ def _ends_in(values: Tensor, size: Size, limit: Size | None) -> bool:
     """Whether the last two axes are a grid of this size, or of about the `limit` if that is smaller."""
     height, width = values.shape[-2], values.shape[-1]
     if limit and limit[0] < size[0]:
-        return limit[0] < SLACK * height < SLACK**2 * limit[0] and limit[1] < SLACK * width < SLACK**2 * limit[1]
+        return limit[0] / SLACK < height <= SLACK * limit[0] and limit[1] / SLACK < width <= SLACK * limit[1]
     return height == size[0] and width == size[1]
 
 

@@ -90,6 +90,57 @@ def test_a_mix_with_a_resize_enlarges_once_and_compiles(enlargement, adds):
         torch.testing.assert_close(other(x), small(x))
 
 
+def pyramid(merge, bins=(1, 2, 3)):
+    """As in PSPNet and FPN, maps of several sizes are enlarged to meet, down to one of a single pixel."""
+
+    def forward(net, x):
+        y = net.first(x)
+        maps = [F.interpolate(net.inner(F.adaptive_avg_pool2d(y, side)), y.shape[2:], mode="bilinear") for side in bins]
+        join = {"cat": lambda xs: torch.cat(xs, 1), "stack": lambda xs: torch.stack(xs).sum(0), "add": sum}[merge]
+        merged = join([y, *maps])
+        return F.interpolate(net.last(merged), x.shape[2:], mode="bilinear")
+
+    width = 8 * (1 + len(bins)) if merge == "cat" else 8
+    return Net(forward, first=conv(3, 8, stride=2), inner=nn.Conv2d(8, 8, 1), last=conv(width, 5)).eval()
+
+
+@pytest.mark.parametrize("merge", ["cat", "stack", "add"])
+def test_the_deepest_mix_of_a_pyramid_takes_any_size(merge):
+    dense, both = pyramid(merge), {"dimensions": ["resolution", "upsampling"]}
+    reach = Pruner(dense, smooth(1, 64), keep_macs=1.0, **both).summary()["macs"]
+    keep = 1.001 * reach["minimum"] / reach["dense"]
+    pruner = Pruner(copy.deepcopy(dense), smooth(1, 64), keep_macs=keep, recover=0, **both)
+    pruner.step(1.0, calibration=[smooth(4, 64)])
+    summary, small = pruner.summary(), pruner.shrink()
+    assert summary["upsampling"]["factor"] > 1 and summary["resolution"]["kept"] != [64, 64]
+    for x in (smooth(2, 64), smooth(2, 32, 200), smooth(2, 200, 32)):
+        assert small(x).shape == dense(x).shape
+
+
+def test_a_square_bin_does_not_pool_a_wide_map_down_to_its_own_width():
+    dense, x = pyramid("cat", bins=[3]), smooth(1, 16, 48)
+    with LowResolution(4, 12):
+        small = dense(x)
+    y = dense.first(x)
+    large = F.interpolate(dense.inner(F.adaptive_avg_pool2d(y, 3)), (4, 12), mode="bilinear")
+    torch.testing.assert_close(small, dense.last(torch.cat([F.avg_pool2d(y, 2), large], 1)))
+
+
+@pytest.mark.parametrize(
+    "target", [{"keep_macs": 0.1}, {"speedup": 2.1, "runtime": lambda *call: Written(*call).seconds}]
+)
+def test_a_mix_that_is_too_small_for_the_models_own_code_is_left_out(target):
+    """Each dimension alone leaves 16 pixels or more for the reflection, which needs 8."""
+
+    def forward(net, x):
+        y = F.interpolate(net.first(x), scale_factor=4)
+        return net.last(F.pad(y, (7,) * 4, "reflect"))
+
+    dense, x = Net(forward, first=conv(3, 4, stride=4), last=nn.Conv2d(4, 5, 15)).eval(), smooth(1, 64)
+    small = prune(dense, x, [smooth(4, 64)], **UPSAMPLING | target | {"dimensions": ["resolution", "upsampling"]})
+    assert small(x).shape == dense(x).shape and macs(small, x) < 0.3 * macs(dense, x)
+
+
 def test_mixes_that_look_bad_before_recovery_are_tried(monkeypatch):
     tried, final_loss = [], planner.Planner._final_loss
     monkeypatch.setattr(planner.Planner, "_final_loss", lambda own, one: tried.append(one) or final_loss(own, one))
