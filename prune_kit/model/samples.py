@@ -77,7 +77,8 @@ def pieces(call: Example, size: int) -> list[Example]:
 
 
 def _leaves(call: Example) -> tuple[list[Any], Any]:
-    return tree_flatten((call.args, dict(call.kwargs)), is_leaf=is_image_list)
+    # The arguments themselves look like a list of images if each is a small batch of sequences.
+    return tree_flatten((call.args, dict(call.kwargs)), is_leaf=lambda one: one is not call.args and is_image_list(one))
 
 
 def are_alike(one: Example, other: Example) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -35,7 +36,9 @@ class Detection(Task):
                 "or boxes, scores and labels for each image"
             )
         # Some detectors also return the maps from which they made their boxes.
-        self._form, self.claims = form, form.claims | set(filter(evidence.is_made_from, evidence.values))
+        parts = [replace(evidence, name=name) for name in form.claims]
+        sources = {name for name in evidence.values if any(part.is_made_from(name) for part in parts)}
+        self._form, self.claims = form, form.claims | sources
 
     @classmethod
     def reason_for(cls, evidence: Evidence) -> str | None:

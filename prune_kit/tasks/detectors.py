@@ -71,7 +71,10 @@ class Queries(Form):
     @classmethod
     def find(cls, evidence: Evidence) -> Form | None:
         tensors, shape = evidence.answers[0].tensors, evidence.first.shape
-        for name, boxes in tensors.items():
+        steps = {name: value.step for name, value in evidence.values.items() if value}
+        # A model with several heads makes each head's boxes beside its logits.
+        for name in sorted(tensors, key=lambda name: abs(steps.get(name, 0) - steps.get(evidence.name, 0))):
+            boxes = tensors[name]
             if len(shape) == 3 and name != evidence.name and boxes.shape == (*shape[:2], 4):
                 is_relative = boxes.is_floating_point() and bool(((boxes >= 0) & (boxes <= 1)).all())
                 if is_relative and (evidence.first.min() < 0 or evidence.key.endswith("logits")):

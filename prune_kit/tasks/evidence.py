@@ -76,7 +76,10 @@ class Evidence:
     @property
     def maker(self) -> str:
         """The name of the op that gives the values their meaning, such as "linear", "softmax" or "layer_norm"."""
-        return self.chain[-1].name if self.chain else ""
+        name = self.chain[-1].name if self.chain else ""
+        # Scaled or shifted chances are no chances any more. That is how depths and pixels get their range.
+        scalings = [step.name for step in self.chain if step.name in _SCALINGS]
+        return scalings[0] if scalings and name in ("sigmoid", "softmax") else name
 
     @property
     def is_from_layer(self) -> bool:

@@ -115,6 +115,9 @@ def test_the_deepest_mix_of_a_pyramid_takes_any_size(merge):
     assert summary["upsampling"]["factor"] > 1 and summary["resolution"]["kept"] != [64, 64]
     for x in (smooth(2, 64), smooth(2, 32, 200), smooth(2, 200, 32)):
         assert small(x).shape == dense(x).shape
+    torch.compiler.reset()
+    for other in (torch.compile(small, backend="eager", fullgraph=True), torch.export.export(small, (x,)).module()):
+        torch.testing.assert_close(other(x), small(x))
 
 
 def test_a_square_bin_does_not_pool_a_wide_map_down_to_its_own_width():

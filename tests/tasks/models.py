@@ -86,6 +86,15 @@ def queries(net, x):
     return {"logits": 20 * net.classes(rows), "pred_boxes": (5 * net.boxes(rows)).sigmoid()}
 
 
+def refined_queries(net, x):
+    """As in RT-DETR, a first head proposes the boxes that a second refines, and all are returned."""
+    rows = net.body(x).flatten(2).mT
+    first = {"first_logits": 20 * net.classes(rows), "first_boxes": (5 * net.boxes(rows)).sigmoid()}
+    rows = net.decoder(rows)
+    steps = torch.stack([first["first_boxes"].flip(1), (5 * net.boxes(rows)).sigmoid()], 1)
+    return {"logits": 20 * net.classes(rows), "pred_boxes": steps[:, -1], "steps": steps, **first}
+
+
 def anchors(net, x):
     maps = net.body(x)
     boxes, logits = maps.flatten(2).split([4, 3], 1)
@@ -157,6 +166,10 @@ MODELS = {
     "depth": Case(
         "regression", lambda: Net(lambda net, x: (1e3 * net.a(x)).relu()[:, 0], a=body(conv(16, 1))), pictures
     ),
+    "bounded depth": Case(
+        "regression", lambda: Net(lambda net, x: 10 * net.a(x).sigmoid(), a=body(conv(16, 1))), pictures
+    ),
+    "bounded ratings": Case("regression", lambda: Net(lambda net, x: 4 * net.a(x).sigmoid() + 1, a=mlp(3)), features),
     "mask with no channel": Case(
         "segmentation", lambda: Net(lambda net, x: (net.a(x) - 4).sigmoid()[:, 0], a=body(conv(16, 1))), pictures
     ),
@@ -174,6 +187,17 @@ MODELS = {
     "queries": Case(
         "detection",
         lambda: Net(queries, body=body(nn.AvgPool2d(4)), classes=nn.Linear(16, 4), boxes=nn.Linear(16, 4)),
+        pictures,
+    ),
+    "refined queries": Case(
+        "detection",
+        lambda: Net(
+            refined_queries,
+            body=body(nn.AvgPool2d(4)),
+            decoder=nn.Linear(16, 16),
+            classes=nn.Linear(16, 3),
+            boxes=nn.Linear(16, 4),
+        ),
         pictures,
     ),
     "anchors": Case("detection", lambda: Net(anchors, body=body(nn.AvgPool2d(4), conv(16, 7))), pictures),

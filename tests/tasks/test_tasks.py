@@ -58,9 +58,9 @@ def test_a_cut_is_recovered_and_measured(name, device):
     case = MODELS[name]
     model, data = case.build().to(device).eval(), [case.batch() for _ in range(8)]
     drift = pruned_copy(model, data[0], data, sparsity=0.5, round_to=1, recover=6).drift
-    (output,) = drift["outputs"]
-    assert 0 < drift["loss"] < 1 and drift["held_out"]
-    assert output["task"] == case.task and output["value"] <= 1 and output["samples"] == drift["samples"]
+    assert 0 < drift["loss"] < 1 and drift["held_out"] and len(drift["outputs"]) == 1 + (name == "refined queries")
+    for output in drift["outputs"]:
+        assert output["task"] == case.task and output["value"] <= 1 and output["samples"] == drift["samples"]
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name].task == "detection"])
