@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 import os
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from prune_kit.compat.patching import replaced
 from prune_kit.exporting.sizes import BATCH, FreeSize, inputs_of, traced
 from prune_kit.model.copying import device_of
 from prune_kit.model.errors import first_line
@@ -39,10 +41,25 @@ def export_program(
     # A hook, since a wrapper would rename the inputs and the weights.
     hook = network.register_forward_hook(lambda _, __, output: returned(output))
     try:
-        with hook, torch.autocast(device_of(network).type, enabled=False):
+        with hook, _naming_keywords(network, call.kwargs), torch.autocast(device_of(network).type, enabled=False):
             return torch.export.export(network, call.args, dict(call.kwargs), dynamic_shapes=shapes if sizes else None)
     except Exception as error:  # the user's forward can raise anything
         raise ValueError(f"torch.export can't trace this model ({first_line(error)}).{_place_of(error)}") from error
+
+
+def _naming_keywords(network: nn.Module, keywords: Iterable[str]) -> AbstractContextManager[object]:
+    """torch.export can't free the sizes of inputs that go to a forward's `**kwargs`, so they get names of their own."""
+    forward = network.forward
+    named = [one for one in inspect.signature(forward).parameters.values() if one.kind is not one.VAR_KEYWORD]
+    if not (others := [name for name in keywords if name not in {one.name for one in named}]):
+        return nullcontext()
+
+    def with_names(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in others]
+    with_names.__signature__ = inspect.Signature([*named, *added])  # type: ignore[attr-defined]
+    return replaced(network, forward=with_names)
 
 
 def _place_of(error: Exception) -> str:

@@ -63,6 +63,19 @@ def test_a_program_takes_any_length_too():
     torch.testing.assert_close(torch.export.load("model.pt2").module()(**fresh)["logits"], model(**fresh)["logits"])
 
 
+class Passing(Text):
+    def forward(self, **inputs):
+        return super().forward(**inputs)
+
+
+def test_a_forward_that_takes_any_keywords_keeps_its_sizes_free():
+    model, fresh = Passing(), sentences(5, 7)
+    for path in ("model.onnx", "model.pt2"):
+        export(model, sentences(2, 4), path)
+    for found in (run("model.onnx", **fresh), torch.export.load("model.pt2").module()(**fresh)):
+        torch.testing.assert_close(found["logits"], model(**fresh)["logits"])
+
+
 def test_a_length_that_the_trace_depends_on_stays_fixed_with_a_warning():
     model = Net(lambda net, ids: sum(net.words(ids[:, at]) for at in range(ids.shape[1])), words=nn.Embedding(9, 4))
     with pytest.warns(UserWarning, match="keeps the example's in axis 1"):
