@@ -34,8 +34,7 @@ class LowResolution(TorchFunctionMode):
             return self._conv_transpose2d(*args, **kwargs)
         if func is torch.pixel_shuffle:
             return self._pixel_shuffle(*args, **kwargs)
-        axis = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-        if args and (func is torch.stack or (func in CONCATS and axis in (1, -3))):
+        if args and (func is torch.stack or (func in CONCATS and _axis(args, kwargs) in (1, -3))):
             args = (pooled_alike(args[0], broadcasts=False), *args[1:])
         elif func in PAIRWISE and len(args) == 2:
             args = pooled_alike(args, broadcasts=not _sides_clash(*args))
@@ -85,6 +84,10 @@ class LowResolution(TorchFunctionMode):
         if input.ndim == 4 and self._is_too_large(input.shape[2] * upscale_factor, input.shape[3] * upscale_factor):
             return input.unflatten(1, (-1, upscale_factor**2)).mean(2)
         return F.pixel_shuffle(input, upscale_factor)
+
+
+def _axis(args: Any, kwargs: dict[str, Any]) -> Any:
+    return args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
 
 
 def _pair(value: Any) -> tuple[Any, Any]:

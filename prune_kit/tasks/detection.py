@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -36,9 +35,7 @@ class Detection(Task):
                 "or boxes, scores and labels for each image"
             )
         # Some detectors also return the maps from which they made their boxes.
-        parts = [replace(evidence, name=name) for name in form.claims]
-        sources = {name for name in evidence.values if any(part.is_made_from(name) for part in parts)}
-        self._form, self.claims = form, form.claims | sources
+        self._form, self.claims = form, form.claims | evidence.sources_of(form.claims)
 
     @classmethod
     def reason_for(cls, evidence: Evidence) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -132,9 +132,10 @@ class Evidence:
         """Whether its rows were picked by their values, as by top-k or NMS."""
         return any(picks_rows(self.tape, step) for step in self.since_last_layers())
 
-    def is_made_from(self, other: str) -> bool:
-        ours, theirs = self.values.get(self.name), self.values.get(other)
-        return bool(ours and theirs) and theirs in _ancestors(self.tape, [ours], through_layers=True)
+    def sources_of(self, names: Iterable[str]) -> set[str]:
+        """The outputs from which any of these outputs is made."""
+        ancestors = _ancestors(self.tape, [self.values.get(name) for name in names], through_layers=True)
+        return {name for name, value in self.values.items() if value in ancestors}
 
 
 def since_last_layers(tape: Tape, values: Sequence[Value | None]) -> list[OpCall]:
