@@ -85,7 +85,7 @@ class Gram:
 
     def damped(self, layer: str) -> tuple[Tensor, Tensor]:
         """`inputs`, and what to add to its diagonal. That is positive even for dead channels, so it has an inverse."""
-        if not all(part.isfinite().all() for part in (*self._strips, self.targets)):
+        if not all(part.sum().isfinite() for part in (*self._strips, self.targets)):
             raise ValueError(
                 f"Layer {layer!r} meets NaN or infinite values on the calibration data. Nothing was pruned."
             )

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 from torch import nn
 
+from prune_kit.calibration.budget import EFFORTS
 from prune_kit.graph.groups import Graph
 from prune_kit.latency.model import LatencyModel
 from prune_kit.latency.probes import time_ops
@@ -22,8 +23,10 @@ from prune_kit.runtimes.timing import Clock, compare
 class Timer:
     """Times cuts of one model against the dense model. Several searches can share it. Use it inside `running`."""
 
-    def __init__(self, model: nn.Module, example: Example, graph: Graph | None, runtime: RuntimeOption) -> None:
-        self.backend, self._graph = Runtime.of(runtime).backend(model), graph
+    def __init__(
+        self, model: nn.Module, example: Example, graph: Graph | None, runtime: RuntimeOption, effort: str = "normal"
+    ) -> None:
+        self.backend, self._graph, self._effort = Runtime.of(runtime).backend(model), graph, EFFORTS[effort]
         self.running, self.dense_seconds = self.backend.running, math.nan
         self._per_op: LatencyModel | None = None
         with self.running():
@@ -36,7 +39,7 @@ class Timer:
 
     def speedup(self, narrow: Clock, precise: Callable[[float], bool]) -> float:
         speedup, self.dense_seconds = compare(
-            self._dense, narrow, (lambda _: False) if self.backend.is_rough else precise
+            self._dense, narrow, (lambda _: False) if self.backend.is_rough else precise, self._effort
         )
         return speedup
 

@@ -74,13 +74,13 @@ class CountedCosts:
 
 class TimedCosts:
     def __init__(self, dimensions: Dimensions, counts: Counts) -> None:
-        analysis, widths = dimensions.analysis, dimensions.widths
+        analysis, widths, options = dimensions.analysis, dimensions.widths, dimensions.options
         self._dimensions, self._macs = dimensions, CountedCosts(dimensions, counts, "keep_macs")
         self._timer = Timer(
-            analysis.model, analysis.example, widths.graph if widths else None, dimensions.options.runtime
+            analysis.model, analysis.example, widths.graph if widths else None, options.runtime, options.effort
         )
         self._timed: dict[Choice, tuple[float, bool]] = {Choice(): (1.0, True)}  # and whether that was precise
-        self.is_slow = Runtime.of(dimensions.options.runtime).kind.builds_slowly
+        self.is_slow = Runtime.of(options.runtime).kind.builds_slowly
 
     def rough_fraction(self, choice: Choice) -> float:
         return self._macs.fraction(choice) if self.is_slow else self.fraction(choice)

@@ -51,7 +51,7 @@ def plan_widths(
     options: Options,
 ) -> tuple[np.ndarray, float]:
     """The units that each group keeps, and the speed-up that was measured with them."""
-    timer = Timer(model, example, graph, options.runtime)
+    timer = Timer(model, example, graph, options.runtime, options.effort)
     with timer.running():
         search = WidthSearch(timer, graph, steps, options.target[1], Plan(), Trial(graph.sizes, 1.0), steps.minimum)
         if search.floor.speedup < options.target[1]:

@@ -32,7 +32,7 @@ def compensate(
         if unknowns.channels is not None:
             columns = torch.cat([columns[:-1].view(lost.shape[1], -1)[unknowns.channels].flatten(), columns[-1:]])
         lost = lost.flatten(1).unflatten(0, (layer.groups, -1))
-        across = across[:, :, columns]
+        across = across.gather(2, columns.expand(*across.shape[:2], -1))  # twice as fast as indexing, on a CPU
         unknowns.fit(Gram.of(moments.rows, across[:, columns], lost @ across[:, :-1]))
     folding.unfold()
 

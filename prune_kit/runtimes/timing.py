@@ -25,8 +25,11 @@ class Comparison(NamedTuple):
     dense_seconds: float
 
 
-def compare(dense: Clock, narrow: Clock, precise: Callable[[float], bool]) -> Comparison:
-    """Time two models in turns, since a machine's speed drifts. A `precise` speed-up gets more rounds."""
+def compare(dense: Clock, narrow: Clock, precise: Callable[[float], bool], effort: float = 1.0) -> Comparison:
+    """Time two models in turns, since a machine's speed drifts. A `precise` speed-up gets more rounds.
+
+    On a noisy machine the timings never settle, and `effort` scales how long that is waited for.
+    """
     start, rounds = time.monotonic(), []
     while True:
         rounds.append((dense(), narrow()))
@@ -34,7 +37,7 @@ def compare(dense: Clock, narrow: Clock, precise: Callable[[float], bool]) -> Co
         speedup = float(np.median(ratios))
         error = np.std(np.clip(ratios / speedup, 0.8, 1.25)) / np.sqrt(len(rounds))
         settled = len(rounds) >= 2 * FEWEST_ROUNDS and error <= PRECISION
-        tired = len(rounds) >= MOST_ROUNDS or time.monotonic() - start > PATIENCE_SECONDS
+        tired = len(rounds) >= effort * MOST_ROUNDS or time.monotonic() - start > effort * PATIENCE_SECONDS
         will_do = error <= ROUGH_PRECISION and not precise(speedup)  # a burst of other work can spoil two of three
         if len(rounds) >= FEWEST_ROUNDS and (settled or tired or will_do or np.ptp(ratios) == 0):
             return Comparison(speedup, median(wide for wide, _ in rounds))

@@ -193,6 +193,25 @@ def test_a_burst_of_other_work_is_not_taken_for_a_speedup():
     assert compare(dense.__next__, lambda: 1.0, precise=lambda _: False).speedup == 1
 
 
+@pytest.mark.parametrize("dimensions", [["channels"], ["channels", "blocks"]])
+def test_a_quick_cut_waits_less_for_noisy_timings_to_settle(dimensions):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 4)), torch.randn(64, 8)
+
+    def timings(effort):
+        calls, noise = itertools.count(), itertools.cycle([1.0, 1.0, 1.0, 1.1, 1.0, 1.0, 1.0, 0.9])
+
+        def seconds(model, _):
+            next(calls)
+            return next(noise) * 1e-6 * model[0].out_features
+
+        options = {"dimensions": dimensions, "runtime": seconds, "effort": effort, "recover": 0, "verbose": False}
+        assert 2 <= 256 / prune_kit.prune(model, x, [x], speedup=2, **options)[0].out_features < 2.3
+        return next(calls)
+
+    assert timings("quick") < timings("normal") - 100
+
+
 def test_a_stall_of_a_shared_core_is_not_taken_for_a_short_calls_time(monkeypatch):
     times = itertools.cycle([0.026, 0.002])
     monkeypatch.setattr("prune_kit.runtimes.timing.wall_seconds", lambda *_: next(times))
