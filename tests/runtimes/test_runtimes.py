@@ -138,10 +138,18 @@ def test_a_cuda_graph_replays_the_forward_and_one_that_waits_is_refused():
 
 @pytest.mark.gpu
 def test_a_model_on_the_cpu_can_be_timed_as_a_cuda_graph():
-    model, x = mlp()
+    (model, x), small, captured = mlp(), nn.Linear(32, 8), set()
+
+    def record(module, args):
+        if torch.cuda.is_current_stream_capturing():
+            captured.add((type(module), args[0].device.type, args[0].dtype, len(args[0])))
+
     runtime = Runtime("cuda_graph", device="cuda", dtype="bfloat16", batch_size=4096)
-    before, after = measure(model, nn.Linear(32, 8), Example((x,)), runtime)
-    assert after["latency"] < before["latency"] and model[0].weight.device.type == "cpu"
+    with nn.modules.module.register_module_forward_pre_hook(record):
+        before, after = measure(model, small, Example((x,)), runtime)
+    assert {kind for kind, *_ in captured} >= {type(model), type(small)}
+    assert {tuple(setting) for _, *setting in captured} == {("cuda", torch.bfloat16, 4096)}
+    assert min(before["latency"], after["latency"]) > 0 and model[0].weight.device.type == "cpu"
 
 
 class Breaking(nn.Module):
