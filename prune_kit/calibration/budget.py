@@ -64,6 +64,8 @@ MOST_STEPS, MOST_PASSES, LARGEST_BATCH = 2000, 100, 128
 class Schedule(NamedTuple):
     steps: int
     uses_muon: bool
+    seeks_rate: bool
+    """Whether other learning rates are tried, after the first."""
 
 
 @dataclass(frozen=True)
@@ -143,13 +145,17 @@ class Budget:
         return min(self.batch_size, self.machine.training_batch)
 
     @property
+    def is_quick(self) -> bool:
+        return self.effort < 1
+
+    @property
     def affords_many_refits(self) -> bool:
-        return self.effort >= 1 and self.samples(REFIT) >= int(REFIT.most * self.effort**0.5)
+        return not self.is_quick and self.samples(REFIT) >= int(REFIT.most * self.effort**0.5)
 
     @property
     def finalists(self) -> int:
         """How many of a planner's cuts are refitted and trained briefly, before one is chosen."""
-        return 1 + (self.effort >= 1) + self.affords_many_refits
+        return 1 if self.is_quick else 2 + self.affords_many_refits
 
     def schedule(self, student: Cost, muon_macs: int, batch: int, samples: float, work: float = 1.0) -> Schedule:
         """For a recovery that has `samples` to draw on. A step is the teacher's forward, and three of the student's.
@@ -163,4 +169,5 @@ class Budget:
         seconds += (self.cost.ops + 3 * student.ops) * machine.seconds_per_op
         uses_muon = (added := muon_macs / machine.macs_per_second) <= seconds
         most = min(MOST_STEPS, MOST_PASSES * max(samples / batch, 2))  # fewer steps would have no trials of the rate
-        return Schedule(int(self.effort * min(machine.seconds / (seconds + uses_muon * added), most)), uses_muon)
+        steps = int(self.effort * min(machine.seconds / (seconds + uses_muon * added), most))
+        return Schedule(steps, uses_muon, seeks_rate=not self.is_quick)

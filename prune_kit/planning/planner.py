@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
+from prune_kit.calibration.judge import Judge
 from prune_kit.dimensions.dimension import Dimension, Ladder, Level
 from prune_kit.importance.criteria import Criterion
 from prune_kit.importance.inputs import ScoringInputs
@@ -48,6 +49,7 @@ class Planner:
         self._losses: dict[Choice, float] = {}  # before any recovery
         self._checked: dict[float, np.ndarray] = {}  # by budget
         self._latest: Candidate | None = None
+        self.judge = Judge(self._batches)
         self.compared: list[tuple[Choice, float]] = []
         """The candidates for the latest budget, each with the loss that it is ranked by."""
 
@@ -58,13 +60,14 @@ class Planner:
         """
         self._costs.check_reach(budget)
         repair, finalists, self.compared = self._repair, list[Candidate](), []
-        if self._dimensions.widths and budget < 1 and not self._fits(self._free, budget):
-            self._step_losses(budget)  # scoring takes the most memory, so it comes before any finalist is held
         baseline = self.baseline(budget) if budget < 1 else None
         if baseline and self._fits(faster := Choice(baseline.levels | self._free.levels), budget):
             baseline = faster  # with the same outputs
+        narrows = bool(self._dimensions.widths) and not (baseline and self._will_do(baseline))
+        if narrows and budget < 1 and not self._fits(self._free, budget):
+            self._step_losses(budget)  # scoring takes the most memory, so it comes before any finalist is held
         with tqdm(desc="Comparing cuts", unit="cut", leave=False, delay=2, disable=None) as progress:
-            for choice in self._choices(budget, baseline):
+            for choice in self._choices(budget, baseline, narrows):
                 if all(choice != earlier for earlier, _ in self.compared):
                     finalists.append(self._candidate(choice))
                     self.compared.append((choice, self._expected_loss(choice)))
@@ -77,6 +80,13 @@ class Planner:
             finalists[place] = Candidate(choice, repair.refitted(start, is_last=is_last and place == waiting[-1]))
             del start  # its model may be large
         return min(finalists, key=self._final_loss) if len(finalists) > 1 else finalists[0]
+
+    def _will_do(self, baseline: Choice) -> bool:
+        """Whether a quick cut may leave the widths alone. They are slow to time, and seldom beat a sound resize."""
+        if not (self._batches.budget.is_quick and self._dimensions.options.speedup):
+            return False
+        drift = self.judge.drift(self._candidate(baseline).repaired.model)
+        return drift is not None and not any(output.is_poor for output in drift.outputs)
 
     def _candidate(self, choice: Choice) -> Candidate:
         if self._latest is None or self._latest.choice != choice:
@@ -102,8 +112,9 @@ class Planner:
         return self._loss(choice) - recoverable if recoverable < float("inf") else recoverable
 
     def _final_loss(self, candidate: Candidate) -> float:
-        """The candidate's loss after a brief recovery, if a recovery is to follow."""
-        tried = self._repair.recovered(candidate.repaired, briefly=True)
+        """The candidate's loss after a brief recovery, if a recovery is to follow and the budget has time for it."""
+        start = candidate.repaired
+        tried = start if self._batches.budget.is_quick else self._repair.recovered(start, briefly=True)
         return tried.loss if self._recovers else tried.loss - self._recoverable(candidate.choice)
 
     def _shortlist(self, candidates: list[Candidate], baseline: Choice | None) -> list[Candidate]:
@@ -140,7 +151,7 @@ class Planner:
                 return self._at(Choice(), dimension, rung)
         return None
 
-    def _choices(self, budget: float, baseline: Choice | None) -> Iterator[Choice]:
+    def _choices(self, budget: float, baseline: Choice | None, narrows: bool) -> Iterator[Choice]:
         """Each dimension alone, and mixes in which one stops short and the next makes up the rest."""
         if budget >= 1:
             yield Choice()
@@ -158,7 +169,7 @@ class Planner:
                 if self._may_win(start, second, budget) and (rung := self._enough(start, second, budget)) is not None:
                     yield self._at(start, second, rung)
         smallest = self._dimensions.smallest()
-        if self._dimensions.widths:
+        if narrows:
             yield from self._with_widths(stops, budget, baseline)
             if not self.compared:
                 smallest = (
@@ -178,7 +189,7 @@ class Planner:
             return self._costs.narrowed(start, budget, self._step_losses(budget)) if is_tried else None
 
         for one, own in stops.items():
-            rungs = own[: None if self._batches.budget.finalists > 1 else 1] if one.is_baseline else own[:2]
+            rungs = own[: 1 if self._batches.budget.is_quick else None] if one.is_baseline else own[:2]
             for rung in (rung for rung in rungs if rung >= 0 and (one.is_baseline or not baseline)):
                 if choice := narrowed(self._at(self._free, one, rung)):
                     yield choice

@@ -79,8 +79,7 @@ class Distillation:
         try:
             if self._weights and 0 < self._judged() < math.inf:
                 self._prepare(schedule.uses_muon)
-                trial_steps = trial_length(schedule.steps)
-                self._run(*((trial_steps, 0) if briefly else (schedule.steps, trial_steps)))
+                self._run(schedule, briefly)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:  # a forward that was written for inference alone
@@ -107,18 +106,19 @@ class Distillation:
 
         self._optimizer, self._learn = optimizer, CapturedStep(update, self._batches.device)
 
-    def _run(self, steps: int, trial_steps: int) -> None:
-        rate, first = self._first_rate, self._lowest
-        if trial_steps:
-            rate = self._best_rate(trial_steps)
+    def _run(self, schedule: Schedule, briefly: bool) -> None:
+        rate, first, trial_steps = self._first_rate, self._lowest, trial_length(schedule.steps)
+        steps = trial_steps if briefly else schedule.steps
+        if trial_steps and not briefly:
+            rate = self._best_rate(trial_steps, MOST_TRIALS if schedule.seeks_rate else 1)
             if self._lowest > LEAST_GAIN * first:
                 return
         self._train(self._best, steps, rate, CHECKS if steps >= CHECKS * SHORTEST_TRIAL else 1)
 
-    def _best_rate(self, steps: int) -> float:
+    def _best_rate(self, steps: int, trials: int) -> float:
         losses: dict[int, float] = {}
         rung, start = 0, self._best
-        for _ in range(MOST_TRIALS):
+        for _ in range(trials):
             losses[rung] = self._train(start, steps, self._first_rate * RATE_FACTOR**rung, 1)
             best = min(losses, key=losses.__getitem__)
             if not (untried := [other for other in (best + 1, best - 1) if other not in losses]):

@@ -185,8 +185,10 @@ class Repair:
         cost = Cost.of(student, batches.first, Tape(student, batches.first))
         macs = muon_macs(weight for name, weight in student.named_parameters() if name not in frozen)
         samples = batches.samples + batches.reader.samples_left
-        steps, uses_muon = batches.budget.schedule(cost, macs, self._data.batch_size, samples, self._data.work)
-        return Schedule(self._steps or (steps if steps >= SHORTEST_TRIAL else 0), uses_muon)
+        schedule = batches.budget.schedule(cost, macs, self._data.batch_size, samples, self._data.work)
+        if self._steps:
+            return schedule._replace(steps=self._steps, seeks_rate=True)
+        return schedule if schedule.steps >= SHORTEST_TRIAL else schedule._replace(steps=0)
 
     def __call__(self, cut: Cut) -> Repaired:
         return self.last_recovery(self.refitted(self.compensated(cut), is_last=True))

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prune_kit.calibration.judge import Judge
 from prune_kit.engine import Engine
 from prune_kit.model.copying import plain_copy
 from prune_kit.model.example import Example
@@ -39,7 +38,7 @@ class Candidates:
         )
         inputs = engine.scorer.inputs(self._repair.batches)
         self._planner = Planner(dimensions, self._costs, self._repair, engine.scorer.criterion(True), inputs)
-        self.dense, self.batches, self.judge = engine.model, self._repair.batches, Judge(self._repair.batches)
+        self.dense, self.batches, self.judge = engine.model, self._repair.batches, self._planner.judge
 
     def furthest(self) -> float:
         return 1 / self._costs.fraction(self._dimensions.smallest())

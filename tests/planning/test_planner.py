@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from prune_kit import Pruner, prune, report
+from prune_kit.planning.channels import ChannelPruning
 from prune_kit.pruner import pruned_copy
 from prune_kit.recovery import repair
+from prune_kit.recovery.distillation import Distillation
 from prune_kit.runtimes.function import Function
 from prune_kit.storage.models import load
 from tests.dimensions.test_blocks import images, residual_net, timm_vit
@@ -68,6 +70,54 @@ def test_the_speedup_is_delivered_and_reported(dimensions):
     ] == pytest.approx(delivered)
     with pytest.raises(ValueError, match="furthest reachable is speedup="):
         Pruner(model, x, speedup=1e5, runtime=device, dimensions=dimensions)
+
+
+class Stripes(nn.Module):
+    """Tells upright stripes from level ones, or with `period=0` light images from dark. Most channels do nothing."""
+
+    def __init__(self, period):
+        super().__init__()
+        self.period, self.first, self.second = period, nn.Conv2d(1, 64, 2), nn.Conv2d(64, 2, 1)
+        for tensor in self.parameters():
+            tensor.data.zero_()
+        filters = [[[1, -1], [0, 0]], [[1, 0], [-1, 0]]] if period else [[[1, 1], [1, 1]], [[-1, -1], [-1, -1]]]
+        self.first.weight.data[:2, 0], self.second.weight.data[:, :2, 0, 0] = torch.tensor(filters), torch.eye(2)
+
+    def forward(self, x):
+        return 20 * self.second(self.first(x).relu()).mean((2, 3)) - 1
+
+    def images(self, count):
+        fine, coarse = (torch.rand(count, 1, 1, 1) for _ in range(2))
+        if not self.period:
+            return (fine - 0.5).expand(-1, 1, 32, 32).clone()
+        line = torch.arange(32.0)
+        return fine / 4 * (line % self.period) + coarse * (line[:, None] // 8 % 2) * 2
+
+
+@pytest.mark.parametrize(("period", "effort", "scores"), [(0, "quick", False), (0, "normal", True), (2, "quick", True)])
+def test_a_quick_timed_cut_scores_the_widths_only_if_a_resize_does_harm(period, effort, scores, monkeypatch):
+    torch.manual_seed(0)
+    model, scored, score = Stripes(period), [], ChannelPruning.scores
+    monkeypatch.setattr(ChannelPruning, "scores", lambda *args: scored.append(True) or score(*args))
+    x, device = model.images(400), FakeDevice()
+    options = {"dimensions": ["resolution", "channels"], "task": "classification", "recover": 0, "effort": effort}
+    small = prune(model, x[:1], [x], speedup=4, runtime=device, **options)
+    assert bool(scored) == scores and device.exact(model, x) >= 4 * device.exact(small, x)
+    assert torch.equal(small(x).argmax(1), model(x).argmax(1))
+
+
+@pytest.mark.parametrize(("options", "trials"), [({}, 1), ({"recover": 200}, 4)])
+def test_a_quick_cut_tries_one_learning_rate_unless_the_steps_are_given(options, trials, monkeypatch):
+    lengths = []
+
+    def train(self, start, steps, rate, checks):
+        lengths.append(steps)
+        return rate
+
+    monkeypatch.setattr(Distillation, "_train", train)
+    data = [smooth(512)]
+    prune(residual_net(2, 8), images(1), data, keep_macs=0.5, dimensions="all", effort="quick", **options)
+    assert lengths == [25] * trials  # no trial gains anything here, so no long run follows
 
 
 def test_a_runtime_that_builds_slowly_is_asked_about_fewer_cuts(monkeypatch):
