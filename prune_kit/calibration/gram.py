@@ -93,7 +93,8 @@ class Gram:
         strength = DAMPING + SCARCITY_DAMPING * min(diagonal.shape[1] / self.rows, 2) ** 2
         damping = strength * (diagonal + 0.1 * diagonal.mean()) + 1e-12
         # Over millions of nearly equal rows, rounding can outgrow that, and leave a negative eigenvalue.
-        while damped_factor(inputs, damping / 2)[1].any():
+        # Scarce rows get a hundred times the damping, so their matrix is spared this check, which is cubic.
+        while self.rows > diagonal.shape[1] and damped_factor(inputs, damping / 2)[1].any():
             damping = damping * 4
         return inputs, damping
 

@@ -90,7 +90,8 @@ def search(
     fixed = sorted(set(speedups or (DEFAULT_SPEEDUPS if max_drop is None else ())))
     runtime = Runtime.of(parsed.runtime)
     has_files = runtime.kind is OnnxRuntime
-    most = 1 + runtime.int8 + ((1 + (AIMS if has_files else 1)) * len(fixed) or TRIES + TRIES_WITH_A_RESIZE)
+    tries = TRIES - (parsed.effort == "quick")  # the last gap is within the error of its rougher timings
+    most = 1 + runtime.int8 + ((1 + (AIMS if has_files else 1)) * len(fixed) or tries + TRIES_WITH_A_RESIZE)
     tqdm.write(f"The search takes at most {most} evaluations.", file=sys.stderr)
     example = Example.for_model(model, example_inputs, example_kwargs)
     with _working():
@@ -101,7 +102,7 @@ def search(
         run = _Search(candidates, files, example, evaluate, max_drop, progress)
         run.found.task = parsed.task
         try:
-            run.through(fixed) if fixed else run.towards_the_drop()
+            run.through(fixed) if fixed else run.towards_the_drop(tries)
         except (KeyboardInterrupt, SystemExit) as stop:
             if isinstance(stop, SystemExit) and not isinstance(stop.__context__, KeyboardInterrupt):
                 raise  # a Trainer inside `evaluate` turns Ctrl-C into an exit, but any other exit is meant
@@ -218,9 +219,9 @@ class _Search:
                 break
         self.note(f"The last cut for {speedup:g}× made its file only {reached:.2f}× as fast.")
 
-    def towards_the_drop(self) -> None:
+    def towards_the_drop(self, tries: int) -> None:
         good, bad = 1.0, math.inf
-        for attempt in range(TRIES):
+        for attempt in range(tries):
             rungs = (FIRST_SPEEDUP * CLIMB**rung for rung in count())
             speedup = math.sqrt(good * bad) if bad < math.inf else next(s for s in rungs if s > SMALLEST_GAP**2 * good)
             speedup = min(speedup, self._furthest / SMALLEST_GAP)

@@ -53,6 +53,13 @@ def test_it_returns_the_fastest_that_it_found_within_the_drop(max_drop, least, m
     assert least <= found.best.speedup <= most and f"{found.best.speedup:.2f}×" in found.verdict
 
 
+def test_a_quick_search_tries_one_speed_fewer(capsys):
+    model, options = residual_net(2, 8), {"max_drop": 100.0, "dimensions": "channels", "min_channels": 1}
+    options |= {"evaluate": lambda _: 1.0, "round_to": 1}
+    points = [len(searched(model, effort=effort, **options).points) for effort in ("normal", "quick")]
+    assert points == [5, 4] and "at most 7 evaluations" in capsys.readouterr().err
+
+
 def test_with_none_within_the_drop_it_says_so_and_returns_the_dense_model():
     model = residual_net(2, 8)
     with pytest.warns(UserWarning, match="No faster model was found within a drop of 0.001"):
