@@ -62,16 +62,17 @@ def within_training(subject: Subject, _: DataLoader, options: Options) -> tuple[
 
 
 TWICE = TIMED | {"speedup": 2.0}
-LARGE_IMAGES = {"size": 640, "batch_size": 64}
+EAGER, DETR_SIDES = TWICE | {"runtime": "eager"}, [448, 432, 416]
 CASES = {
     "unet-2": (Case("unet", [TWICE], [256, 224]), with_its_cut),
     "unet-3": (Case("unet", [TIMED | {"speedup": 3.0}], [192, 160]), with_its_cut),
     "unet-callback": (Case("unet", [TWICE, {"height": TRAINED_HEIGHT}]), within_training),
     # This row is about the speed alone, which a recovery does not change.
     "unet-compile": (Case("unet", [TWICE | {"runtime": "compile", "recover": 0}], [224]), timed_under_compile),
+    "detr-2": (Case("detr", [EAGER], DETR_SIDES, device="cpu", settings={"size": 640}), with_its_cut),
     # Its forward asks whether the pixel mask hides anything, which a CUDA graph can't. At a batch of 16, launching
     # its ops takes half of the time, so no resize would reach 2×.
-    "detr-2": (Case("detr", [TWICE | {"runtime": "eager"}], [448, 432, 416], settings=LARGE_IMAGES), with_its_cut),
+    "detr-2-gpu": (Case("detr", [EAGER], DETR_SIDES, settings={"size": 640, "batch_size": 64}), with_its_cut),
 }
 
 

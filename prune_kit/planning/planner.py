@@ -79,7 +79,7 @@ class Planner:
             choice, start = finalists[place]
             finalists[place] = Candidate(choice, repair.refitted(start, is_last=is_last and place == waiting[-1]))
             del start  # its model may be large
-        return min(finalists, key=self._final_loss) if len(finalists) > 1 else finalists[0]
+        return min(finalists, key=self._final_rank) if len(finalists) > 1 else finalists[0]
 
     def _will_do(self, baseline: Choice) -> bool:
         """Whether a quick cut may leave the widths alone. They are slow to time, and seldom beat a sound resize."""
@@ -111,11 +111,12 @@ class Planner:
         recoverable = self._recoverable(choice)
         return self._loss(choice) - recoverable if recoverable < float("inf") else recoverable
 
-    def _final_loss(self, candidate: Candidate) -> float:
-        """The candidate's loss after a brief recovery, if a recovery is to follow and the budget has time for it."""
+    def _final_rank(self, candidate: Candidate) -> tuple[float, float]:
+        """Its shortfall and loss, after a brief recovery if one is to follow and the budget has time for it."""
         start = candidate.repaired
         tried = start if self._batches.budget.is_quick else self._repair.recovered(start, briefly=True)
-        return tried.loss if self._recovers else tried.loss - self._recoverable(candidate.choice)
+        loss = tried.loss if self._recovers else tried.loss - self._recoverable(candidate.choice)
+        return self._repair.shortfall(tried), loss
 
     def _shortlist(self, candidates: list[Candidate], baseline: Choice | None) -> list[Candidate]:
         """The best few candidates, and always the baseline, which any other cut has to beat."""

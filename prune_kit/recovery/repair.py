@@ -174,7 +174,16 @@ class Repair:
                     raise
                 self.was_interrupted = True
         _widen(student, narrowing, model := self._copy(start.model, cut))
-        return min(start, replace(start, model=model, loss=self.judge.loss(model)), key=lambda one: one.loss)
+        trained = replace(start, model=model, loss=self.judge.loss(model))
+        return min(start, trained, key=lambda one: (self.shortfall(one), one.loss))
+
+    def shortfall(self, repaired: Repaired) -> float:
+        """How far the metric has fallen, for the tasks whose metric decides. It is 0 if there are none."""
+        outputs = {task.output for task in self.batches.objective.tasks if task.metric_decides}
+        if not outputs:
+            return 0.0
+        measures = drift.outputs if (drift := self.judge.drift(repaired.model)) else []
+        return 1 - min((measure.value for measure in measures if measure.name in outputs), default=0.0)
 
     @cached_property
     def _data(self) -> TrainingData:

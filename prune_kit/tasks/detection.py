@@ -26,6 +26,7 @@ class Detection(Task):
     name, order = "detection", 0
     least: ClassVar = {"mAP": 0.6, "mask mAP": 0.6}
     scores_own_picks = True
+    metric_decides = True  # a model lowers the loss by doubting all its boxes, even as it ranks them worse
 
     def __init__(self, evidence: Evidence) -> None:
         super().__init__(evidence)

@@ -32,6 +32,8 @@ class Task(ABC):
     augmentation = Augmentation.CROPS
     scores_own_picks = False
     """Whether the metric needs the rows that the pruned model picks itself, where the loss takes the dense model's."""
+    metric_decides = False
+    """Whether a lower loss can hide a worse metric. The last choice between models then goes by the metric."""
     reason: str | None = None
     """Why the task was inferred, or None if the user gave it."""
     unit = 1.0

@@ -145,8 +145,8 @@ def test_a_mix_that_is_too_small_for_the_models_own_code_is_left_out(target):
 
 
 def test_mixes_that_look_bad_before_recovery_are_tried(monkeypatch):
-    tried, final_loss = [], planner.Planner._final_loss
-    monkeypatch.setattr(planner.Planner, "_final_loss", lambda own, one: tried.append(one) or final_loss(own, one))
+    tried, final_rank = [], planner.Planner._final_rank
+    monkeypatch.setattr(planner.Planner, "_final_rank", lambda own, one: tried.append(one) or final_rank(own, one))
     dense, x = UNet("function").eval(), smooth(1, 64)
     options = UPSAMPLING | {"dimensions": ["resolution", "upsampling"], "recover": 1}
     small = prune(dense, x, [smooth(16, 64)], speedup=3, runtime=lambda *call: Written(*call).seconds, **options)

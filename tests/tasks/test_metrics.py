@@ -10,7 +10,9 @@ from torchmetrics.detection import MeanAveragePrecision
 
 from prune_kit import prune
 from prune_kit.model.copying import scratch_copy
+from prune_kit.pruner import pruned_copy
 from prune_kit.tasks.boxes import Detections, mean_average_precision
+from prune_kit.tasks.detection import Detection
 from prune_kit.tasks.drift import Meter
 from tests.helpers import Net
 from tests.tasks.models import MODELS, pictures, sentences
@@ -164,3 +166,29 @@ def test_objects_with_masks_are_judged_by_their_masks():
     found, wanted = meter.drift(held_out=True).worst, MeanAveragePrecision(iou_type="segm")([image(1)], [image(0)])
     assert found.metric == "mask mAP" and found.text.startswith("the masks")
     assert found.value == pytest.approx(wanted["map"].item(), abs=0.01) and found.value < 0.7
+
+
+def surer_on_large_images(net, x):
+    """A smaller image lowers all its scores alike, which the loss minds and the mAP does not."""
+    pooled = (maps := net.body(x)).mean((2, 3))
+    logits = net.classes(pooled)[:, None] * 20 + maps.shape[-1] / 2 - 12
+    boxes = (0.1 * torch.ones(4)).index_fill(0, torch.arange(2), 0.5) + 0.1 * (8 * net.boxes(pooled)).tanh()
+    return {"logits": torch.cat([logits, 0 * logits], 2), "pred_boxes": boxes.clamp(0.02, 1)[:, None]}
+
+
+@pytest.mark.filterwarnings("ignore:Pruning changed the model a lot")
+@pytest.mark.parametrize(("dimensions", "recover"), [(["resolution", "channels"], 0), (["resolution"], 60)])
+def test_a_detector_does_not_trade_its_map_for_a_lower_loss(dimensions, recover, monkeypatch):
+    def drift():
+        torch.manual_seed(0)
+        layers = {"body": nn.Sequential(nn.Conv2d(3, 32, 1), nn.ReLU()), "classes": nn.Linear(32, 1)}
+        model = Net(surer_on_large_images, **layers, boxes=nn.Linear(32, 4)).eval()
+        x = torch.randn(256, 3, 1, 1).repeat(1, 1, 32, 32)
+        options = {"keep_macs": 0.3, "dimensions": dimensions, "recover": recover, "round_to": 1, "min_channels": 1}
+        return pruned_copy(model, x[:1], [x], **options).drift
+
+    by_metric = drift()
+    monkeypatch.setattr(Detection, "metric_decides", False)
+    by_loss = drift()
+    assert by_loss["loss"] < by_metric["loss"]
+    assert by_loss["outputs"][0]["value"] < 0.95 and by_metric["outputs"][0]["value"] == pytest.approx(1)
