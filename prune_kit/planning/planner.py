@@ -60,12 +60,12 @@ class Planner:
         """
         self._costs.check_reach(budget)
         repair, finalists, self.compared = self._repair, list[Candidate](), []
+        narrows = budget < 1 and bool(self._dimensions.widths) and not self._baseline_will_do(budget)
+        if narrows and not self._fits(self._free, budget):
+            self._step_losses(budget)  # scoring takes the most memory, so it comes before any finalist is held
         baseline = self.baseline(budget) if budget < 1 else None
         if baseline and self._fits(faster := Choice(baseline.levels | self._free.levels), budget):
             baseline = faster  # with the same outputs
-        narrows = bool(self._dimensions.widths) and not (baseline and self._will_do(baseline))
-        if narrows and budget < 1 and not self._fits(self._free, budget):
-            self._step_losses(budget)  # scoring takes the most memory, so it comes before any finalist is held
         with tqdm(desc="Comparing cuts", unit="cut", leave=False, delay=2, disable=None) as progress:
             for choice in self._choices(budget, baseline, narrows):
                 if all(choice != earlier for earlier, _ in self.compared):
@@ -81,9 +81,10 @@ class Planner:
             del start  # its model may be large
         return min(finalists, key=self._final_rank) if len(finalists) > 1 else finalists[0]
 
-    def _will_do(self, baseline: Choice) -> bool:
+    def _baseline_will_do(self, budget: float) -> bool:
         """Whether a quick cut may leave the widths alone. They are slow to time, and seldom beat a sound resize."""
-        if not (self._batches.budget.is_quick and self._dimensions.options.speedup):
+        is_hurried = self._batches.budget.is_quick and self._dimensions.options.speedup
+        if not (is_hurried and (baseline := self.baseline(budget))):
             return False
         drift = self.judge.drift(self._candidate(baseline).repaired.model)
         return drift is not None and not any(output.is_poor for output in drift.outputs)
